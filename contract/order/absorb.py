@@ -1,0 +1,62 @@
+"""Shrink a network before the search, by taking the steps that are as good as free."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from contract.order.network import Labels, Network, Step, Tree
+
+# A step of this many terms takes about as long as starting it does.
+SMALL_HOST = 256
+# Looking at every operand that shares a label would be quadratic on a star.
+HOSTS_TRIED = 32
+
+
+@dataclass(frozen=True)
+class Core:
+    """What is left to order after `steps`. Operand i of `network` is their value `values[i]`."""
+
+    network: Network
+    steps: Sequence[Step]
+    values: Sequence[int]
+
+    def expand(self, steps: Sequence[Step]) -> list[Step]:
+        """Turn an order of the core into an order of the whole network."""
+        made = len(self.values) + 2 * len(self.steps)
+        numbers = [*self.values, *range(made, made + len(steps))]
+        return [*self.steps, *((numbers[first], numbers[second]) for first, second in steps)]
+
+
+def absorb(network: Network) -> Core:
+    """Multiply each operand into a small one that has all of its labels, where there is one.
+
+    Graphical models have a factor on every variable, so this often halves the operands.
+    """
+    tree = Tree(network)
+    hosts: list[int] = []
+    host_with_labels: dict[Labels, int] = {}
+    hosts_with_label: list[list[int]] = [[] for _ in network.sizes]
+
+    def find_host(labels: Labels) -> int | None:
+        if labels in host_with_labels:
+            return host_with_labels[labels]
+        rarest = min((hosts_with_label[x] for x in sorted(labels)), key=len, default=[])
+        # Hosts were listed from large to small.
+        for host in reversed(rarest[-HOSTS_TRIED:]):
+            if labels <= tree.labels[hosts[host]]:
+                return host
+        return None
+
+    for operand in sorted(range(len(network.inputs)), key=lambda x: -tree.elements[x]):
+        labels = network.inputs[operand]
+        host = find_host(labels)
+        if host is not None:
+            hosts[host] = tree.join(hosts[host], operand)
+            continue
+        if tree.elements[operand] <= SMALL_HOST:
+            host_with_labels[labels] = len(hosts)
+            for label in labels:
+                hosts_with_label[label].append(len(hosts))
+        hosts.append(operand)
+
+    inputs = [tree.labels[value] for value in hosts]
+    return Core(Network(inputs, network.output, network.sizes), tree.steps, hosts)

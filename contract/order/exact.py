@@ -1,0 +1,56 @@
+"""The cheapest order of a few operands, by dynamic programming over their subsets."""
+
+import math
+
+from contract.order.network import TERM_COST, WRITE_COST, Labels, Network, Step
+
+
+def exact_work(count: int) -> float:
+    """About how many microseconds `cheapest_steps` takes on `count` operands, at most."""
+    return 0.15 * 3.0**count
+
+
+def cheapest_steps(network: Network) -> list[Step]:
+    """Try every way to split every subset in two, outer products included.
+
+    A subset of the operands is a bit mask, so its parts come before it in counting order.
+    """
+    count = len(network.inputs)
+    everything = (1 << count) - 1
+    mentioned: list[Labels] = [frozenset()]
+    for labels in network.inputs:
+        mentioned += [earlier | labels for earlier in mentioned]
+
+    held = list(mentioned)
+    costs = [0.0] * (everything + 1)
+    splits = [0] * (everything + 1)
+    for subset in range(3, everything + 1):
+        others = subset & (subset - 1)
+        if not others:
+            continue
+        held[subset] = mentioned[subset] & (mentioned[everything ^ subset] | network.output)
+        elements = network.size(held[subset])
+        least_step = TERM_COST * elements
+        best, splits[subset] = math.inf, others
+        # Leaving the lowest operand out of `part` meets each split once.
+        part = others
+        while part:
+            rest = subset ^ part
+            cost = costs[part] + costs[rest]
+            if cost + least_step < best:
+                cost += TERM_COST * network.size(held[part] | held[rest])
+                if cost < best:
+                    best, splits[subset] = cost, part
+            part = (part - 1) & others
+        costs[subset] = best + WRITE_COST * elements
+
+    steps: list[Step] = []
+
+    def build(subset: int) -> int:
+        if not splits[subset]:
+            return subset.bit_length() - 1
+        steps.append((build(subset ^ splits[subset]), build(splits[subset])))
+        return count + len(steps) - 1
+
+    build(everything)
+    return steps
