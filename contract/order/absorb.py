@@ -27,7 +27,7 @@ class Core:
 
 
 def absorb(network: Network) -> Core:
-    """Multiply each operand into a small one that has all of its labels, where there is one.
+    """Multiply each operand into one with the same labels, or a small one that has all of them.
 
     Graphical models have a factor on every variable, so this often halves the operands.
     """
@@ -52,8 +52,8 @@ def absorb(network: Network) -> Core:
         if host is not None:
             hosts[host] = tree.join(hosts[host], operand)
             continue
+        host_with_labels[labels] = len(hosts)
         if tree.elements[operand] <= SMALL_HOST:
-            host_with_labels[labels] = len(hosts)
             for label in labels:
                 hosts_with_label[label].append(len(hosts))
         hosts.append(operand)

@@ -2,15 +2,13 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import Self
 
 from contract.order.graph import WEIGHT_PER_BIT, LabelGraph
 from contract.order.network import Network, Tree
-
-# No step of 2**64 terms will ever run, and choosing well among such steps is slow.
-HOPELESS_DEGREE = 64 * WEIGHT_PER_BIT
 
 
 @dataclass(frozen=True)
@@ -26,9 +24,18 @@ class Rule:
     noise: float = 0.0
     sweep: float = 0.0
 
+    @classmethod
+    def draw(cls, random: Random) -> Self:
+        """A rule for a restart. No one setting suits every network."""
+        return cls(
+            degree=random.choice((0.01, 0.01, 0.5, 3.0)),
+            noise=random.choice((0.1, 0.3, 0.6, 1.0)),
+            sweep=random.choice((0.0, 0.0, 0.0, 1.0, 4.0, 16.0)),
+        )
 
-def order_labels(network: Network, graph: LabelGraph, rule: Rule, random: Random) -> list[int]:
-    """The summed labels in the order that `rule` picks them. This uses up `graph`."""
+
+def pick_labels(network: Network, graph: LabelGraph, rule: Rule, random: Random) -> Iterator[int]:
+    """Yield the summed labels as `rule` picks them, each just before it leaves `graph`."""
     fill, degree = graph.fill, graph.degree
     summed = [label for label in range(len(fill)) if label not in network.output]
     factors = [1 + (rule.noise + 1e-6) * random.random() for _ in fill]
@@ -47,20 +54,16 @@ def order_labels(network: Network, graph: LabelGraph, rule: Rule, random: Random
     scores = {label: score(label) for label in summed}
     heap = [(value, label) for label, value in scores.items()]
     heapq.heapify(heap)
-    order = []
     while scores:
         value, label = heapq.heappop(heap)
         if scores.get(label) != value:
             continue
-        if degree[label] > HOPELESS_DEGREE:
-            break
-        order.append(label)
+        yield label
         del scores[label]
         for other in graph.eliminate(label):
             if other in scores:
                 scores[other] = value = score(other)
                 heapq.heappush(heap, (value, other))
-    return order + list(scores)
 
 
 def _depths(
@@ -80,7 +83,10 @@ def _depths(
 
 
 def contract_buckets(network: Network, order: Sequence[int]) -> Tree:
-    """For each label in turn, join the values that hold it, the smallest two first."""
+    """For each label in turn, join the values that hold it, the smallest two first.
+
+    Values that hold no label of `order` are joined at the end, in the same way.
+    """
     tree = Tree(network)
     last = len(order)
     positions = [last] * len(network.sizes)

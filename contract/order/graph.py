@@ -5,10 +5,20 @@ import math
 from collections.abc import Iterable
 from typing import Self
 
-from contract.order.network import Network
+from contract.order.network import Labels, Network
 
 # Weights are logarithms in fixed point, so that running totals are exact.
 WEIGHT_PER_BIT = 16
+
+
+def mean_neighbours(network: Network) -> float:
+    """How many neighbours a label has on average. This is far quicker than building the graph."""
+    cliques: list[list[Labels]] = [[] for _ in network.sizes]
+    for labels in network.inputs:
+        for label in labels:
+            cliques[label].append(labels)
+    counts = [len(frozenset().union(*around)) - 1 for around in cliques if around]
+    return sum(counts) / max(len(counts), 1)
 
 
 class LabelGraph:
@@ -47,7 +57,7 @@ class LabelGraph:
             self.degree[other] -= weight
             strangers = self.degree[other] - (self.degree[label] - self.weights[other])
             self.fill[other] -= weight * strangers
-        self.work += 2 + 0.6 * len(changed)
+        self.work += 3 + 0.9 * len(changed)
         return changed
 
     def distances(self, start: int, ignored: frozenset[int]) -> dict[int, int]:
@@ -80,4 +90,4 @@ class LabelGraph:
                 neighbours[first].add(second)
                 neighbours[second].add(first)
                 changed |= common
-                self.work += 0.7 + 0.07 * len(common)
+                self.work += 1 + 0.08 * len(common)

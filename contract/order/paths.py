@@ -22,6 +22,11 @@ def steps_from_path(path: Iterable[Any], count: int, source: str = "optimize") -
     entries = list(path)
     if entries and isinstance(entries[0], str) and entries[0] == "einsum_path":
         del entries[0]
+    elif len(entries) == 2 and isinstance(entries[0], str) and isinstance(entries[1], int | float):
+        raise PlanError(
+            f"{source}: NumPy's form (method, memory limit) is not supported. Pass the method's "
+            "name alone, and the limit as max_bytes=."
+        )
     unused = list(range(count))
     earliest = list(range(count))
     steps: list[Step] = []
