@@ -1,7 +1,9 @@
 """Orders from other libraries: opt_einsum's named methods and any object with its interface."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from opt_einsum import get_symbol, paths
@@ -15,9 +17,9 @@ Optimizer = Callable[..., Any]
 
 # The most operands that each exhaustive search is given. Their time grows exponentially or worse.
 OPTIMAL_LIMIT = 10
-BRANCH_ALL_LIMIT = 12
+BRANCH_ALL_LIMIT = 10
 BRANCH_LIMIT = 20
-DYNAMIC_LIMIT = 24
+DYNAMIC_LIMIT = 20
 
 
 def external_steps(
@@ -48,8 +50,9 @@ def external_steps(
     # Other libraries expect one character for each label.
     terms = [frozenset(map(get_symbol, labels)) for labels in inputs]
     size_of = {get_symbol(label): sizes[label] for labels in inputs for label in labels}
+    arguments = _fit(optimizer, (terms, frozenset(map(get_symbol, output)), size_of), source)
     with show_progress(count):
-        path = optimizer(terms, frozenset(map(get_symbol, output)), size_of, None)
+        path = optimizer(*arguments)
     if not isinstance(path, Iterable):
         raise PlanError(f"{source} returned {path!r}, which is not a path.")
     return steps_from_path(path, count, source)
@@ -65,11 +68,24 @@ def _named(name: str) -> Optimizer:
         ) from None
 
 
+def _fit(optimizer: Optimizer, arguments: tuple[Any, ...], source: str) -> tuple[Any, ...]:
+    """Add a memory limit of None where it is required. Some of cotengra's optimisers refuse one."""
+    try:
+        signature = inspect.signature(optimizer)
+    except ValueError:  # compiled functions need not have a signature
+        return arguments
+    for candidate in (arguments, (*arguments, None)):
+        with suppress(TypeError):
+            signature.bind(*candidate)
+            return candidate
+    raise PlanError(f"{source} is not an optimiser: it must take (inputs, output, size_dict).")
+
+
 def _operand_limit(optimizer: Optimizer) -> int | None:
     """The limit for an optimiser that is known to be exhaustive."""
     options: dict[str, Any] = {}
     if isinstance(optimizer, functools.partial):
-        optimizer, options = optimizer.func, optimizer.keywords
+        options, optimizer = optimizer.keywords, optimizer.func
     if optimizer is paths.optimal:
         return OPTIMAL_LIMIT
     if optimizer is paths.branch or isinstance(optimizer, paths.BranchBound):

@@ -31,8 +31,10 @@ NEVER_EXACT = 17
 RUNS_TO_REPAY = 1000
 # ...within an allowance in microseconds, to which a slow contraction adds the time of one run.
 WORK_PER_OPERAND = 650
-LEAST_ALLOWANCE = 40_000
+LEAST_ALLOWANCE = 4e4
 MOST_FOR_ONE_RUN = 2e6
+# Operands beyond this many count half: work on a large network misses the cache, and takes longer.
+LARGE_NETWORK = 2000
 # Nanoseconds from which restarts and annealing have no chance to make an order feasible. A sweep
 # can gain much more, since on a lattice it takes a third off the exponent.
 HOPELESS_COST = 2.0**56
@@ -110,7 +112,8 @@ class MinFill(PathOptimizer):
         """The microseconds that the whole search may take, given the best order so far."""
         if best.cost >= HOPELESS_COST:
             return 0.0
-        allowance = max(WORK_PER_OPERAND * operands, LEAST_ALLOWANCE)
+        counted = min(operands, (operands + LARGE_NETWORK) / 2)
+        allowance = max(WORK_PER_OPERAND * counted, LEAST_ALLOWANCE)
         allowance += min(best.cost / 1000, MOST_FOR_ONE_RUN)
         return min(self._worth(best), self.effort * allowance)
 
