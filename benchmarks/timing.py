@@ -1,0 +1,80 @@
+"""Times contestants in turn, so that a noisy machine slows them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from contract.kernels import host
+
+_SECONDS_PER_CASE = 2.0
+_SECONDS_PER_TURN = 0.03
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ours: Callable[[], Any]
+    peers: Mapping[str, Callable[[], Any]]
+    check: Callable[[Any, Any], None] | None = None
+    """Called with our result and the first peer's. It raises if they disagree."""
+    terms: int | None = None
+    note: Callable[[], str] | None = None
+    """A figure that is not a time, such as memory."""
+
+
+def machine() -> str:
+    cpu, unit = host.llvm().get_host_cpu_name(), host.unit_for("auto").name
+    device = jax.devices()[0].device_kind
+    return f"{host.THREADS} cores of {cpu} ({unit}), device {device}, jax {jax.__version__}"
+
+
+def _turn(function: Callable[[], Any]) -> float:
+    """The median time of as many calls as fit in a turn, and of one at least."""
+    times: list[float] = []
+    while sum(times) < _SECONDS_PER_TURN:
+        start = time.perf_counter()
+        jax.block_until_ready(function())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def measure(case: Case) -> list[float]:
+    """Seconds for the product and each peer: the median of three or more rounds."""
+    functions = [case.ours, *case.peers.values()]
+    results = [jax.block_until_ready(function()) for function in functions]
+    if case.check:
+        case.check(*results[:2])
+    del results
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _SECONDS_PER_CASE
+    while len(rounds) < 3 or (len(rounds) < 9 and time.perf_counter() < deadline):
+        rounds.append([_turn(function) for function in functions])
+    return [statistics.median(column) for column in zip(*rounds)]
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next(
+        (u, s) for u, s in (("s", 1), ("ms", 1e3), ("µs", 1e6)) if seconds * s >= 1 or s == 1e6
+    )
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def report(cases: Iterable[Case]) -> None:
+    print("| Case | Ours | Each peer's time over ours |\n| --- | --- | --- |")
+    against_best = []
+    for case in cases:
+        ours, *others = measure(case)
+        rate = f", {case.terms / ours / 1e9:.3g} G terms/s" if case.terms else ""
+        cells = [f"{name} {seconds / ours:.2f}x" for name, seconds in zip(case.peers, others)]
+        cells += [case.note()] if case.note else []
+        print(f"| {case.name} | {duration(ours)}{rate} | {'; '.join(cells)} |", flush=True)
+        against_best += [min(others) / ours] if others else []
+    if against_best:
+        mean, worst = statistics.geometric_mean(against_best), min(against_best)
+        print(
+            f"\nAgainst each case's fastest peer: {mean:.2f}x in geometric mean, {worst:.2f}x at worst."
+        )

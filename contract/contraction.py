@@ -1,0 +1,134 @@
+"""A planned contraction on essential operands: the value that tiles, shards and sweeps share."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax import lax
+
+from contract import derivatives  # noqa: F401 - gives the primitive its derivative rules
+from contract.dot import dot, natural_order
+from contract.operands import Packed
+from contract.primitive import run
+from contract.program import Draft, Labels, Program, View
+from contract.reducers.choice import reducer_for
+from contract.steps import Step
+from semiring.algebra import Algebra
+from semiring.elements import Parts
+
+Operands = Sequence[Parts] | Packed
+"""Each operand's parts, in the algebra's dtypes, with the axes `Contraction.inputs`."""
+Value = tuple[View, ...]
+
+_MOST_DOTS = 32
+"""XLA takes some 10 ms to compile each small dot, so a longer plan runs on kernels."""
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction:
+    """No label is repeated in an operand, and no size is 0."""
+
+    algebra: Algebra
+    inputs: tuple[Labels, ...]
+    output: Labels
+    sizes: tuple[int, ...]
+    steps: tuple[Step, ...]
+    backend: str
+
+    def shape(self, labels: Labels) -> tuple[int, ...]:
+        return tuple([self.sizes[label] for label in labels])
+
+    def extent(self, labels: Labels) -> int:
+        return math.prod(self.shape(labels))
+
+    @functools.cached_property
+    def summed(self) -> Labels:
+        return tuple(sorted(label for step in self.steps for label in step.summed))
+
+    def resized(self, sizes: Mapping[int, int]) -> Contraction:
+        """The same steps on a block, in which these labels have these sizes."""
+        return replace(self, sizes=tuple(sizes.get(i, size) for i, size in enumerate(self.sizes)))
+
+    @property
+    def uses_dot(self) -> bool:
+        is_complex = self.algebra.dtypes[0].kind == "c"
+        return self.algebra.is_plus_times and (is_complex or len(self.steps) <= _MOST_DOTS)
+
+    def value(self, operands: Operands, captured: Parts = ()) -> Parts:
+        """The result's parts, with the axes `output`."""
+        if self.uses_dot:
+            return (self._by_dots([parts[0] for parts in self.unpacked(operands)]),)
+        sweep = Sweep(self, packed=isinstance(operands, Packed))
+        return tuple(sweep.run(sweep.forward(), operands, captured))
+
+    def unpacked(self, operands: Operands) -> Sequence[Parts]:
+        if not isinstance(operands, Packed):
+            return operands
+        sizes = [self.extent(labels) for labels in self.inputs]
+        pieces = zip(*(lax.split(flat, sizes) for flat in operands.flat))
+        shapes = map(self.shape, self.inputs)
+        return [tuple(x.reshape(shape) for x in parts) for parts, shape in zip(pieces, shapes)]
+
+    def _by_dots(self, arrays: list[Any]) -> jax.Array:
+        chosen = jax.config.jax_default_matmul_precision is not None
+        precision = None if chosen else lax.Precision.HIGHEST
+        values = list(zip(arrays, self.inputs))
+        for step in self.steps:
+            (a, left), *other = (values[i] for i in step.sources)
+            if other:
+                b, right = other[0]
+                is_last = step is self.steps[-1]
+                kept = step.kept if is_last else natural_order(left, right, step.kept)
+                values.append((dot(a, left, b, right, kept, precision), kept))
+            else:
+                total = a.sum([left.index(label) for label in step.summed], dtype=a.dtype)
+                values.append((total, tuple(label for label in left if label in step.kept)))
+        result, labels = values[-1]
+        return result.transpose([labels.index(label) for label in self.output])
+
+
+class Sweep:
+    """Writes a program whose arguments are a contraction's operands and captured values."""
+
+    def __init__(self, contraction: Contraction, *, packed: bool) -> None:
+        self.contraction, algebra = contraction, contraction.algebra
+        self.draft = draft = Draft(contraction.sizes)
+        self.values: list[Value]
+        """The operands, and after `forward` each step's result."""
+        if packed:
+            self.values = list(zip(*(draft.packed(contraction.inputs, d) for d in algebra.dtypes)))
+        else:
+            self.values = [
+                tuple([draft.array(labels, dtype) for dtype in algebra.dtypes])
+                for labels in contraction.inputs
+            ]
+        self.captured = [draft.array((), dtype) for dtype in algebra.captured]
+        self._arity = len(draft.buffers)
+
+    def arguments(self, values: Sequence[Value]) -> list[View]:
+        """The inputs of a fold that multiplies these values."""
+        return [view for value in values for view in value] + self.captured
+
+    def multiply(self, values: Sequence[Value], kept: Labels, summed: Labels) -> Value:
+        reducer = reducer_for(self.contraction.algebra, len(values), bool(summed))
+        return self.draft.fold(reducer, self.arguments(values), kept, summed)
+
+    def forward(self) -> Value:
+        for step in self.contraction.steps:
+            values = [self.values[i] for i in step.sources]
+            self.values.append(self.multiply(values, step.kept, step.summed))
+        return self.values[-1]
+
+    def program(self, results: Sequence[View]) -> Program:
+        parallel = next(iter(self.contraction.output), None)
+        return self.draft.finish(self._arity, results, self.contraction.backend, parallel)
+
+    def run(self, results: Sequence[View], operands: Operands, captured: Parts) -> list[jax.Array]:
+        """The buffers that hold `results`."""
+        arrays = operands.flat if isinstance(operands, Packed) else [x for p in operands for x in p]
+        return run(self.program(results), [*arrays, *captured])

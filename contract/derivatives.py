@@ -1,0 +1,212 @@
+"""The primitive's derivatives. None holds an array of all terms, and each can be taken again.
+
+A selecting step follows its winner. SUM and LOGSUMEXP give sums of weighted terms, which are
+folds too. Any other step differentiates its plain lowering.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+
+from contract.dot import dot
+from contract.interpreter import arranged, interpret, own_index
+from contract.plain import run_plain
+from contract.primitive import fold_p, run
+from contract.program import Draft, Fold, Labels, Program
+from contract.reducers.base import Reducer
+from contract.reducers.logsum import LogSum, peak_reducer
+from contract.reducers.product import Summation
+from contract.reducers.selection import Selection
+from contract.reducers.slope import Exponential, Slope, Summand
+from semiring.elements import is_float
+
+Labelled = tuple[Any, Labels]
+Tangents = Sequence[Any | None]
+"""None stands for a tangent that is known to be zero."""
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A fold of a program with its inputs, beside which other folds can be run."""
+
+    program: Program
+    fold: Fold
+    arrays: Sequence[Any]
+
+    @property
+    def inputs(self) -> list[Labelled]:
+        return [(x, view.labels) for x, view in zip(self.arrays, self.fold.inputs)]
+
+    def run(
+        self, reducer: Reducer, inputs: Sequence[Labelled], kept: Labels | None = None
+    ) -> list[Any]:
+        """Fold `inputs` down to `kept`, which defaults to this fold's own."""
+        kept = self.fold.kept if kept is None else kept
+        labels = dict.fromkeys([*self.fold.summed, *(k for _, each in inputs for k in each)])
+        present = {label for _, each in inputs for label in each}
+        summed = tuple(label for label in labels if label in present and label not in kept)
+        draft = Draft(self.program.sizes)
+        views = [draft.array(each, x.dtype) for x, each in inputs]
+        results = draft.fold(reducer, views, kept, summed)
+        program = draft.finish(len(views), results, self.program.backend, self.program.parallel)
+        return run(program, [x for x, _ in inputs])
+
+
+def _jvp(primals: Sequence[Any], given: Sequence[Any], *, program: Program) -> Any:
+    tangents = [None if type(t) is ad.Zero else t for t in given]
+    primals = [jnp.asarray(x) for x in primals]
+    if _is_one_fold(program):
+        results, slopes = _fold_jvp(_Site(program, program.folds[0], primals), tangents)
+    else:
+
+        def one_by_one(fold: Fold, arrays: list[Any]) -> list[Any]:
+            site = _Site(program, fold, arrays)
+            return site.run(fold.reducer, site.inputs)
+
+        results, slopes = _through(lambda xs: interpret(program, xs, one_by_one), primals, tangents)
+    slopes = [*slopes, *[None] * (len(results) - len(slopes))]
+    return results, [
+        ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None or t.dtype == jax.dtypes.float0 else t
+        for x, t in zip(results, slopes)
+    ]
+
+
+def _is_one_fold(program: Program) -> bool:
+    """Whether the arguments and results are just those of one fold."""
+    views = [
+        (view.buffer, view.offset) for view in (*program.folds[0].inputs, *program.folds[0].outputs)
+    ]
+    return len(program.folds) == 1 and views == [
+        (i, None) for i in (*range(program.arity), *program.results)
+    ]
+
+
+def _through(
+    function: Callable[[list[Any]], Any], primals: Sequence[Any], tangents: Tangents
+) -> Any:
+    """`jax.jvp` in only the arguments that have a tangent."""
+    moving = {i: t for i, t in enumerate(tangents) if t is not None}
+
+    def partial(values: dict[int, Any]) -> Any:
+        return function([values.get(i, x) for i, x in enumerate(primals)])
+
+    return jax.jvp(partial, ({i: primals[i] for i in moving},), (moving,))
+
+
+def _fold_jvp(site: _Site, tangents: Tangents) -> tuple[list[Any], Tangents]:
+    reducer = site.fold.reducer
+    if not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in reducer.results):
+        return run(site.program, site.arrays), []
+    if isinstance(reducer, Selection):
+        return _selection_jvp(site, reducer, tangents)
+    if isinstance(reducer, LogSum):
+        return _log_jvp(site, reducer, tangents)
+    results = run(site.program, site.arrays)
+    if isinstance(reducer, Summation | Slope) and is_float(reducer.results[0]):
+        return results, [_weighted_sums(site, reducer, site.inputs, tangents)]
+
+    def plainly(arrays: list[Any]) -> list[Any]:
+        return run_plain(site.program, arrays, differentiable=True)
+
+    return results, _through(plainly, site.arrays, tangents)[1]
+
+
+def _selection_jvp(
+    site: _Site, reducer: Selection, tangents: Tangents
+) -> tuple[list[Any], Tangents]:
+    program, fold, algebra = site.program, site.fold, reducer.algebra
+    results = site.run(replace(reducer, indexed=reducer.indexed or bool(fold.summed)), site.inputs)
+    alive = reducer.beats(results[0], algebra.zero[0])
+
+    def winning_term(arrays: list[Any]) -> Any:
+        entries = []
+        for i, (x, view) in enumerate(zip(arrays, fold.inputs)):
+            x = arranged(program, x, view.labels, (*((label,) for label in fold.kept), fold.summed))
+            if x.shape[-1] > 1:
+                index = own_index(program, fold, view, jnp.maximum(results[1], 0))
+                x = jnp.take_along_axis(
+                    x, index[..., None], -1, mode="promise_in_bounds", wrap_negative_indices=False
+                )
+            # Where nothing wins, `mul` must not see an infinity: 0 times its slope would be NaN.
+            is_operand = i < reducer.operand_count
+            entries.append(
+                jnp.where(alive, x[..., 0], x.dtype.type(1)) if is_operand else x[..., 0]
+            )
+        return jnp.where(alive, reducer.as_written(tuple(entries))[0], 0)
+
+    return results[: len(reducer.results)], [_through(winning_term, site.arrays, tangents)[1]]
+
+
+def _weighted_sums(site: _Site, base: Summand, inputs: list[Labelled], tangents: Tangents) -> Any:
+    """The tangent of the sum of `base` over the fold's summed labels."""
+    fold, terms = site.fold, []
+    for position, (tangent, (_, labels)) in enumerate(zip(tangents, inputs)):
+        if tangent is None:
+            continue
+        tangent = tangent.astype(base.results[0])
+        if isinstance(base, Slope) and position == len(inputs) - 1:
+            terms += site.run(base, [*inputs[:-1], (tangent, labels)])
+            continue
+        if not labels:  # spread over the outputs, its transpose is still a matrix product
+            tangent, labels = jnp.broadcast_to(tangent, site.program.shape(fold.kept)), fold.kept
+        terms += site.run(Slope(base, position), [*inputs, (tangent, labels)])
+    return sum(terms[1:], terms[0])
+
+
+def _log_jvp(site: _Site, reducer: LogSum, tangents: Tangents) -> tuple[list[Any], Tangents]:
+    kept = site.fold.kept
+    # The form is fixed here, so that a later vmap cannot bring in one that this rule leaves out.
+    mixed = reducer.has_product_form(site.fold, site.program.sizes)
+    results = site.run(replace(reducer, detailed=True, exact=not mixed), site.inputs)
+    value, peak, inverse = results
+    # The peak and the inverse count as constants. This factor is 1, and carries their change.
+    finite = jnp.where(inverse > 0, value, 0)
+    inverse = inverse * jnp.exp(lax.stop_gradient(finite) - finite)
+
+    hard = peak < np.inf
+    inputs = [*site.inputs, (peak, kept), *[(hard, kept)] * mixed]
+    total = _weighted_sums(site, Exponential(reducer, mixed), inputs, tangents)
+    if mixed:
+        total += jnp.where(hard, 0, _product_form_tangent(site, reducer, tangents))
+    return results[: len(reducer.results)], [inverse * total]
+
+
+def _product_form_tangent(site: _Site, reducer: LogSum, tangents: Tangents) -> Any:
+    def scaled(x: Any, labels: Labels) -> Any:
+        free = tuple(label for label in labels if label in site.fold.kept)
+        (peak,) = site.run(peak_reducer(reducer.algebra), [(lax.stop_gradient(x), labels)], free)
+        peak = jnp.expand_dims(peak, [i for i, label in enumerate(labels) if label not in free])
+        return jnp.exp(jnp.where(jnp.isfinite(peak), x - peak, -np.inf))
+
+    def product(arrays: list[Any]) -> Any:
+        (a, left), (b, right) = zip(arrays, (view.labels for view in site.fold.inputs))
+        return dot(
+            scaled(a, left), left, scaled(b, right), right, site.fold.kept, lax.Precision.HIGHEST
+        )
+
+    return _through(product, site.arrays, tangents)[1]
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, program: Program) -> list[Any]:
+    (fold,), (cotangent, *_) = program.folds, cotangents
+    if not fold.reducer.is_linear or any(map(ad.is_undefined_primal, arrays[:-1])):
+        raise TypeError(
+            f"a contraction in {fold.reducer.name} is not linear, so it has no transpose."
+        )
+    if type(cotangent) is ad.Zero:
+        return [None] * len(arrays)
+    site = _Site(program, fold, arrays)
+    *fixed, (_, labels) = site.inputs
+    return [None] * len(fixed) + site.run(fold.reducer, [*fixed, (cotangent, fold.kept)], labels)
+
+
+ad.primitive_jvps[fold_p] = _jvp
+ad.primitive_transposes[fold_p] = _transpose

@@ -1,0 +1,91 @@
+"""The thin nest whose lanes lie along the innermost summed axis, as in a matrix times a vector."""
+
+from __future__ import annotations
+
+from contract.kernels import axes
+from contract.kernels.across import patterns, unroll_for
+from contract.kernels.arithmetic import Arithmetic, State, reads
+from contract.kernels.axes import Axes, Cursor
+from contract.kernels.builder import I64, Function, Value
+from contract.kernels.memory import Lanes
+from contract.reducers.base import Traced
+
+
+def describe(kept: Axes, summed: Axes, views: int, lanes: int, tasks: int) -> tuple[int, list[int]]:
+    """The number of tasks and the kernel's words. `summed[0]` must fill a vector."""
+    inner, outer = summed[0], summed[1:]
+    modes = patterns((inner._replace(extent=lanes),), lanes, views)[0]
+    outputs = axes.visits(kept)
+    share = -(-outputs // tasks)
+    fields = (outputs, share, inner.extent, axes.visits(outer), *modes, *inner.strides)
+    lane_table = [lane * stride for stride in inner.strides for lane in range(lanes)]
+    return -(-outputs // share), axes.encode(fields, (kept, outer, lane_table))
+
+
+def build(reducer: Traced, lanes: int) -> Function:
+    function = Function("kernel", 3)
+    addresses, words, task = function.args
+    arithmetic = Arithmetic(function, reducer)
+    pointers = arithmetic.pointers(addresses)
+    views, unroll = len(pointers), unroll_for(reducer)
+    fields, (kept_axes, summed_axes, lane_table) = axes.decode(words, 4 + 2 * views, 3)
+    outputs, share, extent, runs = fields[:4]
+    modes, strides = fields[4 : 4 + views], fields[4 + views :]
+    absorbed = reads(reducer, reducer.absorb)
+    pattern = {i: Lanes(lane_table + i * lanes, modes[i], lanes) for i in absorbed}
+    kept, summed = Cursor(kept_axes, views, range(views)), Cursor(summed_axes, views, absorbed)
+    ramp = function.constant(list(range(lanes)), I64, lanes)
+    states = [State(arithmetic.identity(lanes)) for _ in range(unroll)]
+    whole = extent - extent % (unroll * lanes)
+
+    kept.seek(task * share)
+    summed.seek(0)
+    with function.loop(task * share, outputs.min(task * share + share)):
+        starts = [pointer + kept.offset(view) for view, pointer in enumerate(pointers)]
+        for state in states:
+            state.set(arithmetic.identity(lanes))
+        with function.loop(0, runs) as run:
+            rows = {i: starts[i] + summed.offset(i) for i in absorbed}
+
+            def absorb(k: Value, count: int) -> list[list[Value]]:
+                """The first `count` states, each with its vector of the terms from `k` on."""
+                at = [k + u * lanes for u in range(count)]
+                loaded = {i: pattern[i].load([rows[i] + x * strides[i] for x in at]) for i in rows}
+                return [
+                    arithmetic.absorb(
+                        states[u].get(),
+                        arithmetic.given({i: loaded[i][u] for i in rows}),
+                        ramp + (run * extent + at[u]),
+                    )
+                    for u in range(count)
+                ]
+
+            with function.loop(0, whole, unroll * lanes) as k:
+                for state, new in zip(states, absorb(k, unroll)):
+                    state.set(new)
+            with function.loop(whole, extent, lanes) as k:
+                # The last vector moves back from the edge, and its repeated lanes are left out.
+                start = k.min(extent - lanes)
+                fresh = ramp >= k - start
+                (new,) = absorb(start, 1)
+                states[0].set([fresh.select(x, y) for x, y in zip(new, states[0].get())])
+            summed.advance()
+
+        shallow = {i: starts[i][0] for i in reads(reducer, reducer.merge + reducer.finish)}
+
+        def merge(a: list[Value], b: list[Value]) -> list[Value]:
+            inputs = {i: value.splat(a[0].lanes) for i, value in shallow.items()}
+            return arithmetic.merge(a, b, arithmetic.given(inputs))
+
+        with function.when(whole > 0):
+            for state in states[1:]:
+                states[0].set(merge(states[0].get(), state.get()))
+        total = states[0].get()
+        while (half := total[0].lanes // 2) > 0:
+            low, high = ([x.shuffle(range(at, at + half)) for x in total] for at in (0, half))
+            total = merge(low, high)
+        results = arithmetic.finish(total, arithmetic.given(shallow))
+        for view, result in zip(arithmetic.outputs, results):
+            starts[view][0] = result
+        kept.advance()
+    return function

@@ -1,0 +1,150 @@
+"""A fold as blocks of a batch of matrix products: what the packing nests share.
+
+A task is some batch items, rows and columns, through the whole depth, so tasks never wait for
+each other. Rows, columns and terms are found through tables of offsets, so any layout is packed
+with no transpose. A table repeats its last entry to fill a tile: no edge needs a mask or padding.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from contract.kernels import axes
+from contract.kernels.arithmetic import Arithmetic, reads
+from contract.kernels.axes import Axes, Cursor
+from contract.kernels.builder import I64, Function, Value
+from contract.kernels.memory import Heap, Lanes, Pointer
+from contract.kernels.runtime import OUT_OF_MEMORY
+from contract.reducers.base import Traced
+
+_BLOCK_ROWS = 768
+_BLOCK_BYTES = 2048
+"""Of one row of a block. With the depth of a panel it keeps the packed columns in cache."""
+
+
+class Role(enum.Enum):
+    LEFT = "left"
+    """An input with no column label."""
+    RIGHT = "right"
+    """An input with column labels and no row label."""
+    OWN = "own"
+    """An input with both, and no summed label."""
+
+
+class Matrices(NamedTuple):
+    batch: Axes
+    rows: Axes
+    columns: Axes
+    summed: Axes
+
+
+def describe(
+    shape: Matrices, tile: tuple[int, int], itemsize: int, tasks: int
+) -> tuple[int, list[int]]:
+    """The number of tasks, about `tasks` or as many as keep blocks in cache, and the words."""
+    batch, rows, columns, depth = map(axes.visits, shape)
+    row_tiles, column_tiles = -(-rows // tile[0]), -(-columns // tile[1])
+    row_cuts, column_cuts = -(-rows // _BLOCK_ROWS), -(-columns * itemsize // _BLOCK_BYTES)
+    while batch * row_cuts * column_cuts < tasks:
+        if column_cuts < column_tiles and columns * row_cuts > 2 * rows * column_cuts:
+            column_cuts *= 2
+        elif row_cuts < row_tiles:
+            row_cuts *= 2
+        else:
+            break
+    height, width = -(-row_tiles // row_cuts) * tile[0], -(-column_tiles // column_cuts) * tile[1]
+    blocks = -(-rows // height) * -(-columns // width)
+    share = max(1, batch * blocks // tasks) if blocks < tasks else 1
+    fields = (batch, rows, columns, depth, share, height, width)
+    return -(-batch // share) * blocks, axes.encode(fields, shape)
+
+
+class Block:
+    """One task, in generated code. Call `allocate` first, then loop over `items`."""
+
+    def __init__(self, reducer: Traced, roles: Sequence[Role], tile: tuple[int, int]) -> None:
+        self.function = function = Function("kernel", 3)
+        addresses, words, task = function.args
+        self.reducer, self.roles = reducer, roles
+        self.arithmetic = Arithmetic(function, reducer)
+        self._pointers = self.arithmetic.pointers(addresses)
+        fields, self._sections = axes.decode(words, 7, 4)
+        batch, rows, columns, self.depth, share, height, width = fields
+        across, down = (columns + width - 1) // width, (rows + height - 1) // height
+        self._first_row, self._first_column = task // across % down * height, task % across * width
+        self.first_item = task // (across * down) * share
+        self.last_item = batch.min(self.first_item + share)
+        self.rows = height.min(rows - self._first_row)
+        self.columns = width.min(columns - self._first_column)
+        self.padded_rows = (self.rows + (tile[0] - 1)) // tile[0] * tile[0]
+        self.padded_columns = (self.columns + (tile[1] - 1)) // tile[1] * tile[1]
+
+    def having(self, *roles: Role) -> list[int]:
+        return [i for i, role in enumerate(self.roles) if role in roles]
+
+    def allocate(self, terms: Value, arrays: Sequence[tuple[np.dtype, Value]]) -> list[Pointer]:
+        """Make the tables, with room for the offsets of `terms` terms, and these `arrays`."""
+        outputs = list(self.arithmetic.outputs)
+        groups = (
+            (self.having(Role.LEFT, Role.OWN) + outputs, self.padded_rows),
+            (self.having(Role.RIGHT, Role.OWN) + outputs, self.padded_columns),
+            (self.having(Role.LEFT, Role.RIGHT), terms),
+        )
+        tables = [(I64, count) for views, count in groups for _ in views]
+        self.heap = Heap(self.function, [*tables, *arrays], OUT_OF_MEMORY)
+        pointers = iter(self.heap.arrays)
+        self.row_at, self.column_at, self.term_at = (
+            {view: next(pointers) for view in views} for views, _ in groups
+        )
+        self._batch = self._cursor(0, range(len(self._pointers)), self.first_item)
+        self._cursor(1, self.row_at, self._first_row).fill(self.row_at, self.rows, self.padded_rows)
+        across = self._cursor(2, self.column_at, self._first_column)
+        across.fill(self.column_at, self.columns, self.padded_columns)
+        self.terms = self._cursor(3, self.term_at, 0)
+        return list(pointers)
+
+    def next_item(self) -> list[Pointer]:
+        """Where each view starts in the next batch item."""
+        starts = [pointer + self._batch.offset(i) for i, pointer in enumerate(self._pointers)]
+        self._batch.advance()
+        return starts
+
+    def column_lanes(self, views: Iterable[int], column: Value, lanes: int) -> dict[int, Lanes]:
+        tables = self.column_at
+        return {i: Lanes.at(tables[i] + column, lanes) for i in views if i in tables}
+
+    def entries(
+        self,
+        starts: list[Pointer],
+        views: Iterable[int],
+        row: Value,
+        pattern: dict[int, Lanes],
+        lanes: int,
+    ) -> dict[int, Value]:
+        """A vector of each of these inputs, which have no summed label, in one row."""
+        at = {i: starts[i] + self.row_at[i][row] if i in self.row_at else starts[i] for i in views}
+        return {
+            i: pattern[i].load([x])[0] if i in pattern else x[0].splat(lanes) for i, x in at.items()
+        }
+
+    def finishing_lanes(self, column: Value, lanes: int) -> dict[int, Lanes]:
+        views = [*reads(self.reducer, self.reducer.finish), *self.arithmetic.outputs]
+        return self.column_lanes(views, column, lanes)
+
+    def finish(
+        self, starts: list[Pointer], row: Value, pattern: dict[int, Lanes], state: list[Value]
+    ) -> None:
+        """Write one vector of results."""
+        needed = reads(self.reducer, self.reducer.finish)
+        known = self.arithmetic.given(self.entries(starts, needed, row, pattern, state[0].lanes))
+        for view, result in zip(self.arithmetic.outputs, self.arithmetic.finish(state, known)):
+            pattern[view].store(starts[view] + self.row_at[view][row], result)
+
+    def _cursor(self, section: int, tracked: Iterable[int], visit: Value | int) -> Cursor:
+        cursor = Cursor(self._sections[section], len(self._pointers), tracked)
+        cursor.seek(visit)
+        return cursor

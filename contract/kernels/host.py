@@ -1,0 +1,120 @@
+"""The vector unit that kernels are made for, and the JIT that loads them."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+"""Only decides how finely work is cut. XLA's pool decides how many threads run it."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    vector_bytes: int
+    registers: int
+    adds_by_fma: bool = False
+    """Whether `add` shares its pipes with `max` while the multipliers idle, as on Zen 5."""
+
+
+UNITS = {
+    unit.name: unit
+    for unit in (
+        Unit("avx512", 64, 32),
+        Unit("avx512-fma", 64, 32, adds_by_fma=True),
+        Unit("avx2", 32, 16),
+        Unit("sse", 16, 16),
+        Unit("neon", 16, 32),
+    )
+}
+
+_backend = contextvars.ContextVar("backend", default="auto")
+current_backend = _backend.get
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Make the plans built in this block use the "plain" lowering, or one vector unit's tiles.
+
+    Any unit's tiles run on any host, since LLVM splits a vector that is too wide.
+    """
+    if name not in ("auto", "plain", *UNITS):
+        raise ValueError(f'unknown back end "{name}". Use auto, plain, {", ".join(UNITS)}.')
+    token = _backend.set(name)
+    try:
+        yield
+    finally:
+        _backend.reset(token)
+
+
+@functools.cache
+def llvm() -> Any:
+    """llvmlite's binding. It loads at the first kernel, to keep `import contract` quick."""
+    import llvmlite.binding as binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    library = ctypes.CDLL(None)
+    for name in ("malloc", "free", "sched_yield"):
+        binding.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
+    return binding
+
+
+@functools.cache
+def _features() -> Any:
+    try:
+        return llvm().get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot ask on every platform; the CPU's name then implies them
+        return llvm().FeatureMap()
+
+
+def unit_for(name: str) -> Unit:
+    if name != "auto":
+        return UNITS[name]
+    has = _features().get
+    if has("avx512bw"):
+        is_zen5 = has("sse4a") and has("avx512vp2intersect")
+        return UNITS["avx512-fma" if is_zen5 else "avx512"]
+    if llvm().get_process_triple().startswith(("aarch64", "arm64")):
+        return UNITS["neon"]
+    return UNITS["avx2" if has("avx2") else "sse"]
+
+
+def optimised(text: str, machine: Any) -> Any:
+    """The parsed and optimised module. Kernels come vectorised and unrolled, so O1 is enough."""
+    module = llvm().parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm().create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm().create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def host_machine() -> Any:
+    target = llvm().Target.from_triple(llvm().get_process_triple())
+    cpu = llvm().get_host_cpu_name()
+    return target.create_target_machine(cpu=cpu, features=_features().flatten(), opt=2, jit=True)
+
+
+_engines = []  # compiled programs hold bare addresses, so code is never unloaded
+_lock = threading.Lock()
+
+
+def load(text: str, entry: str) -> int:
+    """Compile a module for this host, and return the address of its function `entry`."""
+    with _lock:
+        machine = host_machine()
+        engine = llvm().create_mcjit_compiler(optimised(text, machine), machine)
+        engine.finalize_object()
+        _engines.append(engine)
+        return int(engine.get_function_address(entry))

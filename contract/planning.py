@@ -1,0 +1,87 @@
+"""From einsum's arguments to a `Plan`, through a bounded cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from contract import operands as intake
+from contract.contraction import Contraction
+from contract.equation import Equation, resolve
+from contract.errors import PlanError
+from contract.kernels.host import current_backend
+from contract.operands import Form
+from contract.order import find_order
+from contract.program import Labels
+from contract.steps import make_steps
+from contract.subscripts import Subscripts
+from semiring.algebra import specialise, state_of
+from semiring.definition import Semiring
+from semiring.elements import Parts
+
+
+class Request(NamedTuple):
+    """Everything that a plan depends on."""
+
+    subscripts: Subscripts
+    forms: tuple[Form, ...]
+    semiring: Semiring
+    optimize: Hashable
+    max_bytes: int | None
+    tile: tuple[tuple[Any, Any], ...] | None
+    backend: str
+    state: Hashable
+
+
+def make_request(
+    subscripts: Subscripts,
+    forms: tuple[Form, ...],
+    ring: Semiring,
+    optimize: Any,
+    max_bytes: int | None,
+    tile: Any,
+) -> Request:
+    tile = None if tile is None else tuple(dict(tile).items())
+    options = _frozen(optimize), max_bytes, tile, current_backend(), state_of(ring)
+    return Request(subscripts, forms, ring, *options)
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return _frozen(value.tolist()) if hasattr(value, "tolist") else value
+
+
+@contextlib.contextmanager
+def naming(subscripts: Subscripts) -> Iterator[None]:
+    """Put the equation in front of the short errors that inner code raises."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if type(error) in (TypeError, ValueError, PlanError) and error.args:
+            error.args = (f'einsum "{subscripts}": {error.args[0]}', *error.args[1:])
+        raise
+
+
+def design(request: Request) -> tuple[Equation, Contraction, Parts]:
+    """The checked equation, its steps, and the traced values that the operators close over."""
+    equation = resolve(request.subscripts, [shape for shape, _ in request.forms])
+    ring = request.semiring
+    algebra, captured = specialise(ring, intake.promote(request.forms, ring))
+    sizes = tuple(max(size, 1) for size in equation.sizes)
+
+    def order(inputs: tuple[Labels, ...]) -> Sequence[tuple[int, int]]:
+        in_turn = len(inputs) > 2 and not algebra.commutes
+        return _order(inputs, equation.output, sizes, None if in_turn else request.optimize)
+
+    steps = make_steps(equation.inputs, equation.output, sizes, order)
+    contraction = Contraction(
+        algebra, equation.inputs, equation.output, sizes, steps, request.backend
+    )
+    return equation, contraction, captured
+
+
+# Other semirings and dtypes on the same network share its order.
+_order = functools.lru_cache(maxsize=256)(find_order)

@@ -1,0 +1,155 @@
+"""The `Plan`: a contraction made ready for operands of given shapes, to inspect and to call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from contract import operands as intake
+from contract import report
+from contract.contraction import Operands
+from contract.operands import Packed
+from contract.planning import Request, design, make_request, naming
+from contract.subscripts import Subscripts
+from semiring.algebra import state_of
+from semiring.elements import Parts
+from semiring.registry import get
+
+Job = Callable[..., Any]
+"""`job(plan, operands, captured, *arguments)`, on essential operands, inside `jit`."""
+
+
+class Plan:
+    """A contraction's steps for operands of given shapes. Make one with `contract.plan`.
+
+    Call it on operands of those shapes, or print it to see each step.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        with naming(request.subscripts):
+            self.equation, self.contraction, self.captured = design(request)
+        self.is_empty = 0 in self.equation.sizes
+        """Whether there are no terms at all, so that no step runs."""
+        uniform = len({types for _, types in request.forms}) == 1
+        self._may_pack = uniform and not any(
+            map(self.equation.has_diagonal, range(len(request.forms)))
+        )
+        self._compiled: dict[Job, Callable[..., Any]] = {}
+
+    def __call__(self, *operands: Any) -> Any:
+        request = self.request
+        with naming(request.subscripts):
+            arrays, forms = intake.accept(operands, request.semiring)
+            if forms != request.forms:
+                self._check_shapes([shape for shape, _ in forms])
+        state = state_of(request.semiring)
+        if forms == request.forms and state == request.state:
+            return self.execute(value, arrays)
+        return plan_for(request._replace(forms=forms, state=state)).execute(value, arrays)
+
+    @functools.cached_property
+    def steps(self) -> tuple[report.StepReport, ...]:
+        """Each step's `equation`, `operations`, `bytes`, `kernel` and `reason`."""
+        return () if self.is_empty else report.steps(self.equation, self.contraction)
+
+    @property
+    def operations(self) -> int:
+        """How many times `add` and `mul` are applied in all."""
+        return sum(step.operations for step in self.steps)
+
+    @functools.cached_property
+    def peak_bytes(self) -> int:
+        """The most memory that intermediate results take at once."""
+        return 0 if self.is_empty else report.peak_bytes(self.contraction)
+
+    def __str__(self) -> str:
+        return report.text(self)
+
+    __repr__ = __str__
+
+    def execute(self, job: Job, arrays: list[Any], *arguments: Any) -> Any:
+        """Run `job` on accepted operands, compiling it the first time."""
+        if job not in self._compiled:
+
+            def semiring_einsum(given: Any, captured: Parts, *arguments: Any) -> Any:
+                with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                    return job(self, self.essential(given), captured, *arguments)
+
+            self._compiled[job] = jax.jit(semiring_einsum)
+        try:
+            given = intake.for_transfer(arrays, self._may_pack)
+        except (TypeError, ValueError):
+            with naming(self.request.subscripts):
+                raise
+        return self._compiled[job](given, self.captured, *arguments)
+
+    def essential(self, given: Any) -> Operands:
+        """Operands as `contraction` takes them: lifted, converted, and without diagonals."""
+        algebra = self.contraction.algebra
+        if isinstance(given, Packed):
+            return Packed(intake.as_elements(given.flat, algebra))
+        return [
+            tuple([self.equation.essential(i, part) for part in intake.as_elements(x, algebra)])
+            for i, x in enumerate(given)
+        ]
+
+    def result(self, parts: Parts) -> Any:
+        """Parts with the axes `contraction.output` as the user's result."""
+        shape = self.equation.output_shape
+        return self.contraction.algebra.result([part.reshape(shape) for part in parts])
+
+    def zeros(self, shape: tuple[int, ...]) -> Any:
+        algebra = self.contraction.algebra
+        return algebra.result([jnp.full(shape, part) for part in algebra.zero])
+
+    def _check_shapes(self, shapes: list[tuple[int, ...]]) -> None:
+        planned = self.equation.shapes
+        if len(shapes) != len(planned):
+            raise ValueError(
+                f"the plan takes {len(planned)} operands, but {len(shapes)} were given."
+            )
+        for position, (shape, expected) in enumerate(zip(shapes, planned)):
+            if shape != expected:
+                raise ValueError(
+                    f"operand {position} has shape {shape}, but the plan is for {expected}. "
+                    "Make a new plan, or map this one with jax.vmap."
+                )
+
+
+def value(plan: Plan, operands: Operands, captured: Parts) -> Any:
+    if plan.is_empty:
+        return plan.zeros(plan.equation.output_shape)
+    return plan.result(plan.contraction.value(operands, captured))
+
+
+def prepare(
+    subscripts: Subscripts, operands: Any, semiring: Any, optimize: Any, max_bytes: Any, tile: Any
+) -> tuple[Plan, list[Any]]:
+    """The plan for a call, and its accepted operands."""
+    ring = get(semiring)
+    try:
+        arrays, forms = intake.accept(operands, ring)
+    except (TypeError, ValueError):
+        with naming(subscripts):
+            raise
+    return plan_for(make_request(subscripts, forms, ring, optimize, max_bytes, tile)), arrays
+
+
+def plan_for(request: Request) -> Plan:
+    slot = _slot(request)
+    if slot:
+        return slot[0]
+    plan = Plan(request)
+    if not plan.captured:  # a traced value must not outlive its trace
+        slot.append(plan)
+    return plan
+
+
+@functools.lru_cache(maxsize=256)
+def _slot(request: Request) -> list[Plan]:
+    return []

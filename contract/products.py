@@ -1,0 +1,74 @@
+"""`einsum`, `matmul` and `plan`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from contract import operands as intake
+from contract.order import Optimize
+from contract.plans import Plan, prepare, value
+from contract.subscripts import Name, split
+from semiring.definition import Semiring
+from semiring.registry import get
+
+
+def einsum(
+    *arguments: Any,
+    semiring: Semiring | str = "plus_times",
+    optimize: Optimize = "auto",
+    max_bytes: int | None = None,
+    tile: Mapping[Name, int] | None = None,
+) -> Any:
+    """`numpy.einsum` in which "plus" and "times" are those of `semiring`.
+
+    Args:
+        arguments: Subscripts then operands, or operands and lists of labels in turn with the
+            output's labels last. Labels in lists are ints or strings, as many as you like.
+        semiring: A `Semiring` or a registered name.
+        optimize: How to order the steps: "auto", one of opt_einsum's names, an optimiser, or a path.
+        max_bytes: A limit on temporary memory, met by choosing tiles.
+        tile: Labels to run in blocks, with the size of a block.
+
+    >>> einsum("ij,j->i", [[0.0, 1.0], [2.0, 0.0]], [5.0, 3.0], semiring="max_plus")
+    Array([5., 7.], dtype=float32)
+    """
+    planned, arrays = prepare(*split(arguments), semiring, optimize, max_bytes, tile)
+    return planned.execute(value, arrays)
+
+
+def plan(
+    *arguments: Any,
+    semiring: Semiring | str = "plus_times",
+    optimize: Optimize = "auto",
+    max_bytes: int | None = None,
+    tile: Mapping[Name, int] | None = None,
+) -> Plan:
+    """The `Plan` that `einsum` would run. Operands may be `jax.ShapeDtypeStruct`s.
+
+    >>> plan("ij,jk->ik", [[0.0, 1.0]], [[2.0], [3.0]], semiring="min_plus").operations
+    3
+    """
+    return prepare(*split(arguments), semiring, optimize, max_bytes, tile)[0]
+
+
+def matmul(a: Any, b: Any, *, semiring: Semiring | str = "plus_times") -> Any:
+    """The matrix product in `semiring`, with the shape rules of `jnp.matmul`.
+
+    >>> matmul([[0, 4], [1, 0]], [[0, 4], [1, 0]], semiring="min_plus")
+    Array([[0, 4],
+           [1, 0]], dtype=int32)
+    """
+    arrays, ((left, _), (right, _)) = intake.accept((a, b), get(semiring))
+    if not left or not right:
+        raise ValueError(
+            f"matmul: operand {1 if left else 0} is a scalar. Scale by it with "
+            'einsum(",...->...", scalar, array).'
+        )
+    if left[-1] != right[-2:][0]:  # unlike einsum, matmul does not broadcast the summed axis
+        raise ValueError(
+            f"matmul: the summed axis has size {left[-1]} in operand 0 (shape {left}) but size "
+            f"{right[-2:][0]} in operand 1 (shape {right})."
+        )
+    rows, columns = "i" * (len(left) > 1), "k" * (len(right) > 1)
+    return einsum(f"...{rows}j,...j{columns}->...{rows}{columns}", *arrays, semiring=semiring)

@@ -1,0 +1,1 @@
+"""The scalar arithmetic of a fold, written once in `jax.numpy` for every back end."""

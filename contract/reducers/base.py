@@ -1,0 +1,135 @@
+"""What a back end needs to know about the arithmetic of a fold."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from contract.program import Draft, Fold
+from semiring.algebra import Dtypes
+from semiring.elements import Parts
+from semiring.expression import Expression, trace
+
+
+class Reducer(abc.ABC):
+    """A map and a commutative monoid on tuples. Methods work entry by entry, with broadcasting.
+
+    Subclasses are frozen dataclasses, so equal reducers share their traces and their kernels.
+    `inputs` holds one entry of each of the fold's inputs. `merge` and `finish` may read only
+    those that have no summed label.
+    """
+
+    gate: int | None = None
+    """A boolean input. Where it is false the terms do not matter, so they may be skipped."""
+
+    sums_products = False
+    """Whether the state is one ordinary sum, so that a multiply-add may round once."""
+
+    is_linear = False
+    """Whether the one result is an ordinary sum, linear in the last input."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abc.abstractmethod
+    def dtypes(self) -> Dtypes:
+        """Those of the inputs."""
+
+    @property
+    @abc.abstractmethod
+    def results(self) -> Dtypes: ...
+
+    @property
+    @abc.abstractmethod
+    def identity(self) -> Parts:
+        """The state before any term, as NumPy scalars."""
+
+    @abc.abstractmethod
+    def term(self, inputs: Parts, index: Any) -> Parts:
+        """The state of one term alone."""
+
+    @abc.abstractmethod
+    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
+        """The state of two sets of terms together."""
+
+    def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
+        """`state` with one more term, whose index is above all those before it."""
+        return self.merge(state, self.term(inputs, index), inputs)
+
+    def finish(self, state: Parts, inputs: Parts) -> Parts:
+        return state
+
+    @property
+    def index_dtype(self) -> np.dtype:
+        return np.dtype("int32")
+
+    @property
+    def shortcut(self) -> Reducer | None:
+        """A cheaper reducer with the same results wherever it `declines` no input."""
+        return None
+
+    def declines(self, inputs: Parts) -> Parts:
+        """Flags, each of which depends on one input, for entries that this reducer gets wrong."""
+        return ()
+
+    def factors(self, inputs: Parts) -> tuple[Any, Any] | None:
+        """If the state is a sum of `x * y` that a `dot` may compute, x and y."""
+        return None
+
+    def expand(self, fold: Fold, draft: Draft) -> None:
+        """Add `fold` to `draft`, or stages that give its outputs faster."""
+        draft.folds.append(fold)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A reducer's methods as expressions.
+
+    All have the same arguments: the inputs, the index, a state, and a second state.
+    """
+
+    dtypes: Dtypes
+    index_dtype: np.dtype
+    identity: Expression
+    absorb: Expression
+    merge: Expression
+    finish: Expression
+    declines: Expression
+    gate: int | None
+    sums_products: bool
+
+    @property
+    def expressions(self) -> Expression:
+        return self.absorb + self.merge + self.finish + self.declines
+
+
+def trace_method(reducer: Reducer, method: Callable[[Parts, Any, Parts, Parts], Any]) -> Expression:
+    """Trace `method(inputs, index, state, second state)` on the reducer's dtypes."""
+    n, state = len(reducer.dtypes), tuple(part.dtype for part in reducer.identity)
+
+    def flat(*args: Any) -> Any:
+        return method(args[:n], args[n], args[n + 1 : -len(state)], args[-len(state) :])
+
+    return trace(flat, (*reducer.dtypes, reducer.index_dtype, *state, *state))
+
+
+@functools.lru_cache(maxsize=512)
+def traced(reducer: Reducer) -> Traced:
+    return Traced(
+        reducer.dtypes,
+        reducer.index_dtype,
+        trace_method(reducer, lambda *_: reducer.identity),
+        trace_method(reducer, lambda inputs, index, a, _: reducer.absorb(a, inputs, index)),
+        trace_method(reducer, lambda inputs, _, a, b: reducer.merge(a, b, inputs)),
+        trace_method(reducer, lambda inputs, _, a, b: reducer.finish(a, inputs)),
+        trace_method(reducer, lambda inputs, *_: reducer.declines(inputs)),
+        reducer.gate,
+        reducer.sums_products,
+    )

@@ -1,0 +1,119 @@
+"""Steps whose sum is their best term, with or without that term's index."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from contract.reducers.base import Reducer
+from contract.reducers.product import Product
+from semiring.algebra import Dtypes
+from semiring.elements import Parts, is_float
+from semiring.recognition import Known
+
+INDEX = np.dtype("int32")
+
+
+@dataclass(frozen=True)
+class Selection(Product):
+    """The best term. A NaN term never wins, which is how zero annihilates an infinity."""
+
+    indexed: bool = False
+    """Whether to return the lowest winning index too: -1 where the result is zero or NaN."""
+
+    @property
+    def minimises(self) -> bool:
+        return self.algebra.known_add is Known.MIN
+
+    @property
+    def results(self) -> Dtypes:
+        return self.algebra.dtypes + (INDEX,) * self.indexed
+
+    @property
+    def index_dtype(self) -> np.dtype:
+        # As wide as the value, so that one comparison mask serves both.
+        return np.dtype("int64") if self.algebra.dtypes[0].itemsize == 8 else INDEX
+
+    @property
+    def identity(self) -> Parts:
+        return self.algebra.zero + (self.index_dtype.type(-1),) * self.indexed
+
+    def beats(self, a: Any, b: Any) -> Any:
+        return a < b if self.minimises else a > b
+
+    def product(self, inputs: Parts) -> Parts:
+        if self.arity == 2 and self.algebra.is_lattice and is_float(inputs[0].dtype):
+            # NaN is dealt with apart, so the one-instruction form of min or max will do.
+            return (jnp.where(self.beats(*inputs), inputs[1], inputs[0]),)
+        return super().product(inputs)
+
+    def term(self, inputs: Parts, index: Any) -> Parts:
+        return self.absorb(self.identity, inputs, index)
+
+    def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
+        (value,) = self.product(inputs)
+        wins = self.beats(value, state[0])
+        best = self.with_nan(jnp.where(wins, value, state[0]), inputs)
+        return (best, jnp.where(wins, index, state[1])) if self.indexed else (best,)
+
+    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
+        wins = self.beats(b[0], a[0])
+        if self.tracks_nan:
+            wins |= b[0] != b[0]
+        if self.indexed:
+            wins |= (b[0] == a[0]) & (b[1] < a[1])
+        return tuple(jnp.where(wins, y, x) for x, y in zip(a, b))
+
+    def finish(self, state: Parts, inputs: Parts) -> Parts:
+        if not self.indexed:
+            return state
+        alive = self.beats(state[0], self.algebra.zero[0])
+        return state[0], jnp.where(alive, state[1].astype(INDEX), INDEX.type(-1))
+
+    @property
+    def shortcut(self) -> Reducer | None:
+        if self.algebra.saturates and self.arity == 2 and self.algebra.dtypes[0].kind == "i":
+            return Headroom(self.algebra, self.arity, trusting=True, indexed=self.indexed)
+        return super().shortcut
+
+
+@dataclass(frozen=True)
+class Headroom(Selection):
+    """Tropical integers by wrapping adds, for entries that are zero or far from overflow.
+
+    Zero is packed as a quarter of the range, and finite entries lie within a third of that. So
+    no sum wraps, and a sum with zero in it lies beyond all the finite ones.
+    """
+
+    @property
+    def _quarter(self) -> int:
+        return 1 << (8 * self.algebra.dtypes[0].itemsize - 2)
+
+    @property
+    def _limit(self) -> int:
+        return (self._quarter - 1) // 3
+
+    def product(self, inputs: Parts) -> Parts:
+        (zero,) = self.algebra.zero
+        # Two of the positive stand-ins must still fit, hence one less.
+        stand_in = zero.dtype.type(self._quarter - 1 if self.minimises else -self._quarter)
+        a, b = (jnp.where(x == zero, stand_in, x) for x in inputs)
+        return (a + b,)
+
+    def finish(self, state: Parts, inputs: Parts) -> Parts:
+        (zero,) = self.algebra.zero
+        value = state[0]
+        finite = value <= 2 * self._limit if self.minimises else value >= -2 * self._limit
+        restored = (jnp.where(finite, value, zero), *state[1:])
+        return super().finish(restored, inputs)
+
+    def declines(self, inputs: Parts) -> Parts:
+        (zero,) = self.algebra.zero
+        return tuple((x != zero) & ((x >= self._limit) | (x <= -self._limit)) for x in inputs)
+
+    @property
+    def shortcut(self) -> Reducer | None:
+        return None

@@ -1,0 +1,118 @@
+"""Exact samples in log: keep every step's result, then draw each step's term given the later ones."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from contract.contraction import Contraction, Operands, Sweep
+from contract.operands import Packed
+from contract.primitive import vary_alike
+from contract.program import Fold, View
+from contract.reducers.choice import reducer_for
+from contract.reducers.selection import INDEX
+from contract.sweeps.trail import Trail, check_indexable, offsets, offsets_of
+from semiring.elements import Parts
+
+_MOST_WEIGHTS = 1 << 21
+"""How many terms' weights are held at once, if there are fewer walkers than that."""
+
+
+def sample(
+    contraction: Contraction, operands: Operands, captured: Parts, key: Any, shape: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The value, and draws with the axes (`contraction.summed`, *shape, *output).
+
+    The draws are -1 where the value is not finite, since the terms then have no distribution.
+    """
+    algebra, trail = contraction.algebra, Trail(contraction)
+    operands, captured = lax.stop_gradient((operands, captured))
+    value, entries, views = _forward(contraction, operands, captured)
+    steps = [contraction.steps[i] for i in trail.positions]
+    walkers = jnp.tile(jnp.arange(value.size, dtype=INDEX), math.prod(shape))
+    choices = jnp.pad(walkers[None], ((0, len(steps)), (0, 0)))
+    depths = np.array([contraction.extent(step.summed) for step in steps], INDEX)
+    width = _width(depths, walkers.size)
+
+    def back(choices: Any, step: Any) -> tuple[Any, None]:
+        row, step_key, depth, is_pair, sides = step
+        rows = [(start + offsets(kept, choices), summed) for start, kept, summed in sides]
+
+        def logits(index: Any) -> Any:
+            inside = jnp.minimum(index, depth - 1)
+            a, b = (entries[offsets_of(summed, inside)[:, None] + at] for at, summed in rows)
+            terms = jnp.where(is_pair, algebra.mul((a,), (b,), captured)[0], a)
+            return jnp.where((index < depth)[:, None] & (terms == terms), terms, -np.inf)
+
+        def more(i: Any, state: Parts) -> Parts:
+            index = i * width + jnp.arange(width, dtype=INDEX)
+            return _draw(state, logits(index), index, jax.random.fold_in(step_key, i))
+
+        zeros = jnp.zeros_like(choices[0], value.dtype)
+        state = zeros - np.inf, zeros, jnp.zeros_like(choices[0])
+        drawn = lax.fori_loop(INDEX.type(0), (depth - 1) // width + 1, more, state)[2]
+        return lax.dynamic_update_index_in_dim(choices, drawn, row, 0), None
+
+    def side(which: int) -> tuple[np.ndarray, ...]:
+        own = [views[step.sources[which]] for step in steps]
+        pairs = [(trail.strides(view.labels), step.summed) for view, step in zip(own, steps)]
+        return (
+            np.array([view.offset for view in own], INDEX),
+            trail.table(
+                [{k: s for k, s in each.items() if k not in summed} for each, summed in pairs]
+            ),
+            trail.table([{k: each[k] for k in summed} for each, summed in pairs]),
+        )
+
+    if steps and walkers.size:
+        rows, keys = np.arange(1, len(choices), dtype=INDEX), jax.random.split(key, len(steps))
+        is_pair = np.array([len(step.sources) == 2 for step in steps])
+        choices = vary_alike([choices, value, keys])[0]
+        choices, _ = lax.scan(back, choices, (rows, keys, depths, is_pair, (side(0), side(-1))))
+    draws = trail.assignment(choices).reshape(len(contraction.summed), *shape, *value.shape)
+    return value, jnp.where(jnp.isfinite(value), draws, -1)
+
+
+def _forward(
+    contraction: Contraction, operands: Operands, captured: Parts
+) -> tuple[jax.Array, jax.Array, list[View]]:
+    """The value, and one flat array that holds the operands and every other step's result."""
+    algebra, steps = contraction.algebra, contraction.steps
+    sweep = Sweep(contraction, packed=isinstance(operands, Packed))
+    draft, (dtype,) = sweep.draft, algebra.dtypes
+    views = draft.packed([*contraction.inputs, *(step.kept for step in steps[:-1])], dtype)
+    check_indexable(draft.buffers[-1].shape[0])
+    views.append(draft.array(contraction.output, dtype))
+    work = [([operand], ()) for operand in sweep.values]
+    work += [([(views[i],) for i in step.sources], step.summed) for step in steps]
+    for (sources, summed), view in zip(work, views):
+        reducer = reducer_for(algebra, len(sources), bool(summed))
+        draft.folds.append(Fold(reducer, tuple(sweep.arguments(sources)), (view,), summed))
+    value, entries = sweep.run([views[-1], views[0]], operands, captured)
+    return value, entries, views
+
+
+def _width(depths: np.ndarray, walkers: int) -> int:
+    """How many terms to weigh at a time, trading wasted weights against passes of the loop."""
+    widths = [w for w in (2, 4, 8, 16, 32, 64, 256) if w == 2 or w * walkers <= _MOST_WEIGHTS]
+    return min(widths, key=lambda w: int(np.sum(-(-depths // w))) * ((w + 8) * walkers + 500))
+
+
+def _draw(state: Parts, logits: Any, index: Any, key: Any) -> Parts:
+    """Take more terms into a running draw: the peak, the mass below it, and the term drawn."""
+    peak, mass, drawn = state
+    new_peak = jnp.maximum(peak, logits.max(0))
+    shift = jnp.where(jnp.isfinite(new_peak), new_peak, 0)
+    weights = jnp.exp(logits - shift)
+    edges = lax.associative_scan(
+        jnp.add, jnp.concatenate([(mass * jnp.exp(peak - shift))[None], weights])
+    )
+    point = jax.random.uniform(key, mass.shape, mass.dtype) * edges[-1]
+    # The last term that starts at or below the point. Whatever the rounding, it has weight.
+    reached = jnp.where((edges[:-1] <= point) & (weights > 0), index[:, None], -1).max(0)
+    return new_peak, edges[-1], jnp.where(reached < 0, drawn, reached)

@@ -1,0 +1,246 @@
+"""A semiring at particular dtypes: its operators, and what the engine may assume of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from semiring import elements
+from semiring.definition import Semiring
+from semiring.elements import Parts, highest, is_float, is_integer, lowest
+from semiring.expression import Expression, trace
+from semiring.operator import Operator, bindings, make_operator
+from semiring.recognition import Known, ReductionKind, recognise, reduction_kind
+
+Dtypes = tuple[np.dtype, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Algebra:
+    """Make one with `specialise`. Elements are `Parts`; `captured` is what `specialise` gave."""
+
+    semiring: Semiring
+    dtypes: Dtypes
+    """What the parts are computed in."""
+    result_dtypes: Dtypes
+    """What they are returned in, which differs for floats narrower than float32."""
+    adder: Operator
+    multiplier: Operator
+
+    def __repr__(self) -> str:
+        return f"{self.semiring.name}[{', '.join(dtype.name for dtype in self.dtypes)}]"
+
+    @functools.cached_property
+    def known_add(self) -> Known | None:
+        return None if self.semiring.parts else recognise(self._traced(self.adder))
+
+    @functools.cached_property
+    def known_mul(self) -> Known | None:
+        return None if self.semiring.parts else recognise(self._traced(self.multiplier))
+
+    @property
+    def kind(self) -> ReductionKind:
+        return reduction_kind(self.known_add)
+
+    @property
+    def selects(self) -> bool:
+        """Whether a sum is always one of its terms."""
+        return self.known_add in (Known.MAX, Known.MIN)
+
+    @property
+    def is_plus_times(self) -> bool:
+        return (self.known_add, self.known_mul) == (Known.PLUS, Known.TIMES)
+
+    @property
+    def is_lattice(self) -> bool:
+        """Max with min, either way round: values are compared and never computed."""
+        return {self.known_add, self.known_mul} == {Known.MAX, Known.MIN}
+
+    @property
+    def is_max_times(self) -> bool:
+        return (self.known_add, self.known_mul) == (Known.MAX, Known.TIMES)
+
+    @functools.cached_property
+    def saturates(self) -> bool:
+        """Whether this is max-plus or min-plus on integers whose extremes are infinities."""
+        tropical = self.selects and self.known_mul is Known.PLUS
+        return tropical and is_integer(self.dtypes[0]) and self.extended[0]
+
+    @functools.cached_property
+    def extended(self) -> tuple[bool, ...]:
+        """For each part, whether an integer operand's extremes are infinities."""
+        if self.known_add is Known.LOGADDEXP:
+            return (False,)
+        return tuple(
+            zero.dtype.kind != "c"
+            and bool(self.is_lattice or (zero != 0 and zero in (lowest(dtype), highest(dtype))))
+            and dtype.kind != "b"
+            for zero, dtype in zip(self.zero, self.dtypes)
+        )
+
+    @functools.cached_property
+    def commutes(self) -> bool:
+        if self.semiring.commutative is not None:
+            return self.semiring.commutative
+        n = len(self.dtypes)
+
+        def swapped(*args: Any) -> Parts:
+            return self.multiplier(*args[n : 2 * n], *args[:n], *args[2 * n :])
+
+        dtypes = self.dtypes * 2 + self.multiplier.captured
+        return self.known_mul is not None or trace(swapped, dtypes) == self._traced(self.multiplier)
+
+    @functools.cached_property
+    def zero(self) -> Parts:
+        return self._identity("zero")
+
+    @functools.cached_property
+    def one(self) -> Parts:
+        return self._identity("one")
+
+    @property
+    def captured(self) -> Dtypes:
+        """The dtypes of the traced values that the operators close over."""
+        return self.adder.captured + self.multiplier.captured
+
+    def add(self, a: Parts, b: Parts, captured: Parts = ()) -> Parts:
+        """`add` as the user wrote it, entry by entry."""
+        return self.adder(*a, *b, *captured[: len(self.adder.captured)])
+
+    def mul(self, a: Parts, b: Parts, captured: Parts = ()) -> Parts:
+        """`mul` entry by entry. Integers saturate; floats may give NaN for zero times infinity."""
+        if self.saturates:
+            return (elements.saturating_add(a[0], b[0], self.zero[0]),)
+        return self.multiplier(*a, *b, *captured[len(self.adder.captured) :])
+
+    def outside(self, x: Any) -> jax.Array:
+        """Where a float part holds NaN, or a value outside the semiring, which acts as NaN."""
+        return ~(x >= 0) if self.is_max_times and self.zero[0] == 0 else x != x
+
+    def convert(self, parts: Parts) -> Parts:
+        """An operand's parts in the dtypes of the computation."""
+        return tuple(
+            elements.convert(part, dtype, extended=extended)
+            for part, dtype, extended in zip(parts, self.dtypes, self.extended)
+        )
+
+    def result(self, parts: Sequence[jax.Array]) -> Any:
+        """Computed parts as the user sees them: an array, or a tuple of arrays."""
+        arrays = tuple(part.astype(dtype) for part, dtype in zip(parts, self.result_dtypes))
+        return arrays if self.semiring.parts else arrays[0]
+
+    def _traced(self, operator: Operator) -> Expression:
+        return trace(operator, self.dtypes * 2 + operator.captured)
+
+    def _identity(self, role: str) -> Parts:
+        ring = self.semiring
+        with jax.ensure_compile_time_eval():
+            given = getattr(ring, role)
+            given = given(self.dtypes[0]) if callable(given) else given
+            values = as_parts(ring, given, role)
+            values = tuple(v(d) if callable(v) else v for v, d in zip(values, self.dtypes))
+        parts = []
+        for value, dtype in zip(values, self.dtypes):
+            parts.append(elements.held(value, dtype, bounded=self.is_lattice))
+            if parts[-1] is None:
+                raise TypeError(
+                    f'{dtype} cannot hold {value}, the {role} of semiring "{ring.name}". '
+                    "Convert the operands to a signed integer or a float."
+                )
+        return tuple(parts)
+
+
+def as_parts(ring: Semiring, value: Any, what: str) -> Parts:
+    """An element in the user's form, as parts."""
+    length = len(value) if isinstance(value, tuple | list) else None
+    if length != ring.parts:
+        forms = [f"a tuple of {n}" if n else "one value" for n in (ring.parts, length)]
+        raise TypeError(
+            f'the elements of semiring "{ring.name}" are {forms[0]}, as its zero is, '
+            f"but {what} is {forms[1]}."
+        )
+    return tuple(value) if ring.parts else (value,)
+
+
+def state_of(ring: Semiring) -> Hashable:
+    """What a cache must know of `ring` beyond its identity."""
+    return jax.config.jax_enable_x64, bindings(ring.add, ring.mul, ring.lift, ring.star)
+
+
+def specialise(ring: Semiring, dtypes: Dtypes) -> tuple[Algebra, Parts]:
+    """`ring` for operands promoted to `dtypes`, and the traced values its operators close over."""
+    slot = _slot(ring, dtypes, state_of(ring))
+    if slot:
+        return slot[0], ()
+    algebra, captured = _specialise(ring, dtypes)
+    if not captured:
+        slot.append(algebra)
+    return algebra, captured
+
+
+@functools.lru_cache(maxsize=256)
+def _slot(*key: Hashable) -> list[Algebra]:
+    return []
+
+
+def _specialise(ring: Semiring, dtypes: Dtypes) -> tuple[Algebra, Parts]:
+    tried = []
+    while dtypes not in tried:
+        tried.append(dtypes)
+        wide = tuple(np.dtype("float32") if is_float(d) and d.itemsize < 4 else d for d in dtypes)
+        adder, add_captured = _operator(ring, "add", ring.add, wide)
+        multiplier, mul_captured = _operator(ring, "mul", ring.mul, wide)
+        algebra = Algebra(ring, wide, dtypes, adder, multiplier)
+        # The operators choose the dtype: logaddexp makes integers floats, `or` makes booleans.
+        dtypes = tuple(
+            added if added != given else multiplied if multiplied != given else stored
+            for stored, given, added, multiplied in zip(
+                dtypes, wide, adder.results, multiplier.results
+            )
+        )
+        if dtypes == tried[-1] and _takes_floats(algebra):
+            dtypes = (np.dtype(jnp.result_type(float)),)
+    if dtypes != tried[-1]:
+        raise TypeError(f'add and mul of semiring "{ring.name}" must return one dtype.')
+    if wide[0].kind == "c" and (algebra.selects or _is_log(ring)):
+        raise TypeError(
+            f'semiring "{ring.name}" compares its values, and complex numbers have no order. '
+            "Pass real operands."
+        )
+    algebra.zero  # noqa: B018 - refuses a dtype that cannot hold it
+    return algebra, add_captured + mul_captured
+
+
+def _takes_floats(algebra: Algebra) -> bool:
+    """Products of integers overflow at once, and max-times has no infinity to saturate to."""
+    return (
+        not is_float(algebra.dtypes[0]) and algebra.dtypes[0].kind != "c" and algebra.is_max_times
+    )
+
+
+def _is_log(ring: Semiring) -> bool:
+    return ring.reduction is ReductionKind.LOGSUMEXP
+
+
+def _operator(
+    ring: Semiring, role: str, function: Callable[[Any, Any], Any], dtypes: Dtypes
+) -> tuple[Operator, Parts]:
+    n = len(dtypes)
+
+    def on_parts(*args: Any) -> Parts:
+        pair = (args[:n], args[n:]) if ring.parts else args
+        return tuple(map(jnp.asarray, as_parts(ring, function(*pair), "its result")))
+
+    try:
+        return make_operator(on_parts, dtypes * 2)
+    except TypeError as error:
+        raise TypeError(
+            f'{role}= of semiring "{ring.name}" fails on {", ".join(d.name for d in dtypes)}. '
+            f"Write it with jax.numpy, and with jnp.where in place of `if`. The cause: {error}"
+        ) from error

@@ -1,0 +1,87 @@
+"""The `Semiring` class."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from semiring.expression import trace
+from semiring.recognition import ReductionKind, recognise, reduction_kind
+
+# An operator may be defined on only some dtypes, as `a | b` is.
+_PROBES = tuple(np.dtype(name) for name in ("float32", "int32", "bool"))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Semiring:
+    """A "plus" and a "times" for einsum to use.
+
+    Args:
+        name: What plans and errors call it, and its key in the registry.
+        add, mul: `jax.numpy` functions of two scalar elements. `add` is associative and
+            commutative; `mul` is associative and distributes over `add`.
+        zero, one: Their identities, as values or as functions of the dtype. On integers an
+            infinity means the dtype's extreme. A tuple makes the elements tuples.
+        star: `one + a + a*a + ...` for one element, which `closure` needs.
+        lift: Turns a plain array into elements, entry by entry.
+        commutative: Whether `mul` commutes, where its jaxpr does not show it.
+
+    >>> import jax.numpy as jnp
+    >>> Semiring("widest", add=jnp.maximum, mul=jnp.minimum, zero=-jnp.inf, one=jnp.inf).reduction
+    <ReductionKind.MAX: 'max'>
+    """
+
+    name: str
+    _: KW_ONLY
+    add: Callable[[Any, Any], Any]
+    mul: Callable[[Any, Any], Any]
+    zero: Any
+    one: Any
+    star: Callable[[Any], Any] | None = None
+    lift: Callable[[Any], Any] | None = None
+    commutative: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise TypeError(f"a semiring's name must be a non-empty string, not {self.name!r}.")
+        for role in ("add", "mul", "star", "lift"):
+            function = getattr(self, role)
+            if not callable(function) and (function is not None or role in ("add", "mul")):
+                raise TypeError(
+                    f'semiring "{self.name}": {role}= must be a function, such as jnp.maximum, '
+                    f"not {function!r}."
+                )
+
+    def __repr__(self) -> str:
+        return f"Semiring({self.name!r})"
+
+    @functools.cached_property
+    def parts(self) -> int | None:
+        """The length of an element, or None where elements are scalars."""
+        zero = _on_some_dtype(self.zero) if callable(self.zero) else self.zero
+        return len(zero) if isinstance(zero, tuple | list) else None
+
+    @functools.cached_property
+    def reduction(self) -> ReductionKind:
+        """What kind of reduction `add` is, worked out from its jaxpr."""
+        if self.parts is not None:
+            return ReductionKind.GENERIC
+
+        def kind(dtype: np.dtype) -> ReductionKind:
+            closed = trace(self.add, (dtype, dtype))[0].dtype
+            return reduction_kind(recognise(trace(self.add, (closed, closed))))
+
+        return _on_some_dtype(kind)
+
+
+def _on_some_dtype(function: Callable[[np.dtype], Any]) -> Any:
+    for dtype in _PROBES[:-1]:
+        try:
+            return function(dtype)
+        except (TypeError, ValueError):
+            continue
+    return function(_PROBES[-1])

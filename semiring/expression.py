@@ -1,0 +1,115 @@
+"""Scalar functions as graphs of JAX primitives, comparable by what they compute."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+_COMMUTATIVE = {"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"}
+_MIRRORED = {"lt": "gt", "le": "ge"}
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
+_CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
+_COPIES = {"copy", "copy_p", "convert_element_type", "broadcast_in_dim", "reshape", "squeeze"}
+
+
+@dataclass(frozen=True)
+class Node:
+    """One value. Nodes that compute the same thing in the same way are equal."""
+
+    op: str = field(compare=False)
+    dtype: np.dtype = field(compare=False)
+    args: tuple[Node, ...] = field(compare=False, repr=False)
+    params: dict[str, Any] = field(compare=False)
+    digest: bytes = field(repr=False)
+
+
+Expression = tuple[Node, ...]
+
+
+def node(op: str, dtype: np.dtype, args: Sequence[Node] = (), **params: Any) -> Node:
+    """Make a node in canonical form, so that `a + b` equals `b + a`."""
+    if op in _MIRRORED:
+        op, args = _MIRRORED[op], args[::-1]
+    if op in _COMMUTATIVE:
+        args = sorted(args, key=lambda arg: arg.digest)
+    text = f"{op} {dtype} {sorted(params.items())}".encode()
+    digest = hashlib.blake2b(text + b"".join(arg.digest for arg in args), digest_size=16)
+    return Node(op, dtype, tuple(args), params, digest.digest())
+
+
+def trace(function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Expression:
+    """The flattened results of `function` on one scalar of each dtype."""
+    closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
+    return _inline(closed, [node("input", dtype, index=i) for i, dtype in enumerate(dtypes)])
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """Each node under `roots` once, arguments first, without looking below a `stop` node."""
+    order: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        current, expanded = stack.pop()
+        if expanded or stop(current):
+            order.setdefault(current)
+        elif current not in order:
+            stack.append((current, True))
+            stack.extend((arg, False) for arg in reversed(current.args))
+    return list(order)
+
+
+def inputs_of(roots: Iterable[Node]) -> list[int]:
+    """The positions of the arguments that `roots` depend on."""
+    return sorted(n.params["index"] for n in walk(roots) if n.op == "input")
+
+
+def _constant(value: Any, aval: Any) -> Node:
+    if isinstance(value, jax.core.Tracer):
+        return node("a traced value", aval.dtype, identity=id(value))
+    array = np.asarray(value, aval.dtype)
+    if array.ndim:
+        return node("an array constant", aval.dtype, content=array.tobytes())
+    return node("constant", aval.dtype, value=array.item())
+
+
+def _inline(program: Any, args: Sequence[Node]) -> Expression:
+    jaxpr = getattr(program, "jaxpr", program)
+    values = dict(zip(jaxpr.invars, args))
+    for var, value in zip(jaxpr.constvars, getattr(program, "consts", ())):
+        values[var] = _constant(value, var.aval)
+
+    def read(atom: Any) -> Node:
+        return _constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, _apply(equation, [read(v) for v in equation.invars])))
+    return tuple(read(atom) for atom in jaxpr.outvars)
+
+
+def _apply(equation: Any, args: list[Node]) -> Sequence[Node]:
+    name, params = equation.primitive.name, equation.params
+    if name in _CALLS or name in _CUSTOM_CALLS:
+        results = _inline(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], args)
+        if name in _CALLS:
+            return results
+        # The mark keeps a function with a derivative of its own from being taken for a plain one.
+        return [node("custom_derivative", result.dtype, [result]) for result in results]
+    dtypes = [var.aval.dtype for var in equation.outvars]
+    if any(var.aval.shape for var in (*equation.invars, *equation.outvars)):
+        name += " on arrays"
+    elif name in _COPIES and args[0].dtype == dtypes[0]:
+        return args[:1]
+    elif name == "convert_element_type":
+        if args[0].op == "constant" and args[0].dtype.kind in ("b", dtypes[0].kind):
+            value = np.asarray(args[0].params["value"], args[0].dtype).astype(dtypes[0])
+            return [node("constant", dtypes[0], value=value.item())]
+        params = {}
+    params = {key: value for key, value in params.items() if value is not None}
+    if len(dtypes) == 1:
+        return [node(name, dtypes[0], args, **params)]
+    return [node(name, dtype, args, result=i, **params) for i, dtype in enumerate(dtypes)]

@@ -1,0 +1,1 @@
+"""Semiring einsum across a mesh of devices."""

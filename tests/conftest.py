@@ -1,0 +1,51 @@
+import os
+
+# Before JAX starts, so that every test can shard.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
+)
+
+import json
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+import contract
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["auto", "plain"])
+def lowering(request):
+    """Runs a test on the kernels and on the plain lowering."""
+    with contract.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real problems, which lies beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not (folder / "answers.json").exists():
+        pytest.skip("the real problems are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def answers(data):
+    return json.loads((data / "answers.json").read_text())
