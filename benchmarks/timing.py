@@ -75,6 +75,4 @@ def report(cases: Iterable[Case]) -> None:
         against_best += [min(others) / ours] if others else []
     if against_best:
         mean, worst = statistics.geometric_mean(against_best), min(against_best)
-        print(
-            f"\nAgainst each case's fastest peer: {mean:.2f}x in geometric mean, {worst:.2f}x at worst."
-        )
+        print(f"\nOver the fastest peer: {mean:.2f}x in geometric mean, {worst:.2f}x at worst.")

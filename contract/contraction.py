@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from contract import derivatives  # noqa: F401 - gives the primitive its derivative rules
+from contract import derivatives, lowering  # noqa: F401 - they give the primitive its rules
 from contract.dot import dot, natural_order
 from contract.operands import Packed
 from contract.primitive import run
@@ -75,7 +75,7 @@ class Contraction:
         return [tuple(x.reshape(shape) for x in parts) for parts, shape in zip(pieces, shapes)]
 
     def _by_dots(self, arrays: list[Any]) -> jax.Array:
-        chosen = jax.config.jax_default_matmul_precision is not None
+        chosen = jax.default_matmul_precision.value is not None
         precision = None if chosen else lax.Precision.HIGHEST
         values = list(zip(arrays, self.inputs))
         for step in self.steps:

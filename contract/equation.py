@@ -75,7 +75,7 @@ def resolve(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation:
     """Raises a `ValueError` that names the operand, the label and the sizes."""
     if len(subscripts.inputs) != len(shapes):
         raise ValueError(
-            f"the subscripts describe {len(subscripts.inputs)} operands, but {len(shapes)} were given."
+            f"there are labels for {len(subscripts.inputs)} operands, but {len(shapes)} were given."
         )
     spare = [_spare_axes(i, *pair) for i, pair in enumerate(zip(subscripts.inputs, shapes))]
     dots = [f"...{i}" for i in range(max(spare))]
@@ -96,7 +96,8 @@ def resolve(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation:
             elif size not in (1, sizes[name]):
                 raise ValueError(
                     f'label "{name}" has size {sizes[name]} in operand {sources[name]} (shape '
-                    f"{shapes[sources[name]]}) but size {size} in operand {operand} (shape {shape})."
+                    f"{shapes[sources[name]]}) but size {size} in operand {operand} "
+                    f"(shape {shape})."
                 )
 
     if subscripts.output is None:

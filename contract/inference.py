@@ -63,7 +63,7 @@ def marginals(
     Array([2, 6], dtype=int32)
     """
     plan, arrays = prepare(*split(arguments), semiring, optimize, max_bytes, tile)
-    return plan.execute(_marginals, arrays)  # type: ignore[no-any-return]
+    return plan.execute(_marginals, arrays)
 
 
 def sample(

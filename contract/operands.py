@@ -45,7 +45,7 @@ def accept(operands: Sequence[Any], ring: Semiring) -> tuple[list[Any], tuple[Fo
 
 def _accept(x: Any, position: int) -> tuple[Any, Form]:
     if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
-        return x, (x.shape, (x.dtype, x.weak_type))  # type: ignore[union-attr]
+        return x, (x.shape, (x.dtype, x.weak_type))
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"operand {position} is masked. Fill it with the semiring's zero first.")
     try:

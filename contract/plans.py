@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from contract import operands as intake
 from contract import report
 from contract.contraction import Operands
+from contract.explicit import with_auto_axes
 from contract.operands import Packed
 from contract.planning import Request, design, make_request, naming
 from contract.subscripts import Subscripts
@@ -76,9 +77,12 @@ class Plan:
         """Run `job` on accepted operands, compiling it the first time."""
         if job not in self._compiled:
 
+            def body(given: Any, *rest: Any) -> Any:
+                return job(self, self.essential(given), *rest)
+
             def semiring_einsum(given: Any, captured: Parts, *arguments: Any) -> Any:
                 with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                    return job(self, self.essential(given), captured, *arguments)
+                    return with_auto_axes(body, job, self.equation, given, captured, *arguments)
 
             self._compiled[job] = jax.jit(semiring_einsum)
         try:

@@ -1,23 +1,20 @@
-"""The one JAX primitive, which runs a program, with its shape, batching and lowering rules.
+"""The one JAX primitive, which runs a program, with its shape and batching rules.
 
-Its derivative rules are in `derivatives`, since they build programs of their own.
+Its other rules are in `derivatives` and `lowering`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 from jax.sharding import PartitionSpec
 
-from contract import data_parallel
-from contract.kernels import launch
-from contract.plain import run_plain
 from contract.program import Program
 
 fold_p = Primitive("semiring_fold")
@@ -30,7 +27,7 @@ def run(program: Program, arrays: Sequence[Any]) -> list[jax.Array]:
 
 
 def vary_alike(arrays: Sequence[Any]) -> list[Any]:
-    """Inside `shard_map`, make each array vary over every mesh axis that any of them varies over."""
+    """Inside `shard_map`, make each array vary over the mesh axes that any of them does."""
     varying = [jax.typeof(x).mat.varying for x in arrays]
     union = frozenset().union(*varying)
     return [
@@ -72,33 +69,3 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, program: Progra
 
 
 batching.primitive_batchers[fold_p] = _batch
-
-
-def lower_function(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """Lower a JAX function of the operands. At this depth their mesh types mean nothing."""
-    avals_in, avals_out = (
-        [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
-        for avals in (ctx.avals_in, ctx.avals_out)
-    )
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return mlir.lower_fun(function)(
-            ctx.replace(avals_in=avals_in, avals_out=avals_out), *operands
-        )
-
-
-def _lower_plain(ctx: Any, *operands: Any, program: Program) -> Any:
-    return lower_function(ctx, lambda *arrays: run_plain(program.expanded(), arrays), operands)
-
-
-def _lower_cpu(ctx: Any, *operands: Any, program: Program) -> Any:
-    # An exported program must run in a process that has none of this one's kernels.
-    if ctx.module_context.lowering_parameters.for_export or launch.why_plain(program):
-        return _lower_plain(ctx, *operands, program=program)
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
-    if (pieces := data_parallel.pieces(program, devices)) > 1:
-        return lower_function(ctx, lambda *xs: data_parallel.run(program, xs, pieces), operands)
-    return launch.lower(ctx, operands, program, None)
-
-
-mlir.register_lowering(fold_p, _lower_plain)
-mlir.register_lowering(fold_p, _lower_cpu, platform="cpu")

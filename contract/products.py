@@ -26,7 +26,7 @@ def einsum(
         arguments: Subscripts then operands, or operands and lists of labels in turn with the
             output's labels last. Labels in lists are ints or strings, as many as you like.
         semiring: A `Semiring` or a registered name.
-        optimize: How to order the steps: "auto", one of opt_einsum's names, an optimiser, or a path.
+        optimize: How to order the steps: "auto", a name from opt_einsum, an optimiser, or a path.
         max_bytes: A limit on temporary memory, met by choosing tiles.
         tile: Labels to run in blocks, with the size of a block.
 

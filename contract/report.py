@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-import jax
-
 from contract.arena import lay_out
 from contract.contraction import Contraction, Sweep
 from contract.equation import Equation
-from contract.kernels import host, launch
-from contract.kernels.choice import choose
-from contract.program import Draft, Fold, Program
+from contract.lowering import kernel_name, why_plain
+from contract.program import Fold, Program
 from contract.steps import Step
 from contract.subscripts import spell
 
@@ -61,23 +58,6 @@ def steps(equation: Equation, contraction: Contraction) -> tuple[StepReport, ...
     return tuple(map(report, contraction.steps, program.folds))
 
 
-def why_plain(program: Program) -> str | None:
-    """Why the program takes the plain lowering on the default device, or None."""
-    platform = jax.default_backend()
-    return launch.why_plain(program) if platform == "cpu" else f"there is no kernel for {platform}"
-
-
-def kernel_name(program: Program, fold: Fold) -> str:
-    """The nest that does most of a fold's work, and the vector unit."""
-    draft = Draft(program.sizes, program.buffers)
-    fold.reducer.expand(fold, draft)
-    staged = draft.finish(program.arity, fold.outputs, program.backend)
-    main = max(staged.folds, key=lambda stage: staged.extent(stage.kept + stage.summed))
-    unit = host.unit_for(program.backend)
-    form = "" if main.reducer == fold.reducer else f"{main.reducer.name}, "
-    return f"{form}{choose(staged, main, unit).name} ({unit.name})"
-
-
 def count(number: int, unit: str = "") -> str:
     """A figure in three digits, such as "1.07 G" or "4.19 MB"."""
     for power, prefix in enumerate(("", "k", "M", "G", "T", "P", "E")):
@@ -106,7 +86,7 @@ def summary(plan: Plan) -> list[str]:
 def table(plan: Plan) -> list[tuple[str, ...]]:
     """A header and a row for each step, or for the costliest steps of a long plan."""
     shown = sorted(sorted(range(len(plan.steps)), key=lambda i: -plan.steps[i].operations)[:_ROWS])
-    rows = [("step", "equation", "operations", "bytes", "kernel")]
+    rows: list[tuple[str, ...]] = [("step", "equation", "operations", "bytes", "kernel")]
     for i in shown:
         step = plan.steps[i]
         rows.append(

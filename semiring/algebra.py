@@ -170,7 +170,7 @@ def as_parts(ring: Semiring, value: Any, what: str) -> Parts:
 
 def state_of(ring: Semiring) -> Hashable:
     """What a cache must know of `ring` beyond its identity."""
-    return jax.config.jax_enable_x64, bindings(ring.add, ring.mul, ring.lift, ring.star)
+    return jax.enable_x64.value, bindings(ring.add, ring.mul, ring.lift, ring.star)
 
 
 def specialise(ring: Semiring, dtypes: Dtypes) -> tuple[Algebra, Parts]:

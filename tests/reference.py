@@ -1,4 +1,4 @@
-"""Brute force over all index values, in NumPy and plain Python. It shares no code with the product."""
+"""Brute force over all terms, in NumPy and plain Python, with none of the product's code."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ TROPICAL = ["max_plus", "min_plus", "max_min", "min_max"]
 
 
 def labels_of(equation, operands):
-    """Each operand's labels, the output's, the summed ones in order of appearance, and all sizes."""
+    """Each operand's labels, the output's, the summed ones as they appear, and all sizes."""
     left, output = equation.split("->")
     inputs, sizes = left.split(","), {}
     for labels, x in zip(inputs, operands):
@@ -138,7 +138,7 @@ def loop(equation, operands, add, mul, zero):
 
 
 def operand(random, name, shape, dtype="float32", special=0.1):
-    """Small whole numbers, so that ties are common and products exact, with zeros and infinities."""
+    """Small whole numbers, for many ties and exact products, with zeros and infinities."""
     dtype = np.dtype(dtype)
     if dtype.kind == "b":
         return random.random(shape) < 0.3

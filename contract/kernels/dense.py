@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import NamedTuple
 
 from contract.kernels import operations
@@ -107,7 +108,7 @@ class _Dense:
                         lanes = range(0, width, self.tile.lanes)
                         flags = [self.column_alive[column + lane] for lane in lanes]
                         with function.when(terms > 0):
-                            needed = row_alive & functools.reduce(Value.__or__, flags)
+                            needed = row_alive & functools.reduce(operator.or_, flags)
                             needed &= self._gate(starts, row, row + height, column, column + width)
                             count.set(needed.select(terms, 0))
                     self._tile(

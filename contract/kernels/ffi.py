@@ -18,7 +18,7 @@ RESOURCE_EXHAUSTED = 8
 STRUCTS: dict[str, Any] = {}
 
 
-def _struct(name: str, *, extensible: bool = True, **fields: Any) -> Any:
+def _struct(name: str, /, *, extensible: Any = True, **fields: Any) -> Any:
     if extensible:
         fields = {"struct_size": c_size_t, "extension_start": c_void_p, **fields}
     STRUCTS[name] = type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})

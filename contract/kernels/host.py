@@ -106,7 +106,7 @@ def host_machine() -> Any:
     return target.create_target_machine(cpu=cpu, features=_features().flatten(), opt=2, jit=True)
 
 
-_engines = []  # compiled programs hold bare addresses, so code is never unloaded
+_engines: list[Any] = []  # compiled programs hold bare addresses, so code is never unloaded
 _lock = threading.Lock()
 
 

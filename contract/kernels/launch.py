@@ -11,7 +11,8 @@ from jax.interpreters import mlir
 
 from contract.arena import lay_out
 from contract.kernels import host, loading, runtime
-from contract.kernels.choice import Recipe, choose, obstacle
+from contract.kernels.choice import choose, obstacle
+from contract.kernels.costs import Recipe
 from contract.program import Buffer, Program, View
 
 

@@ -11,7 +11,7 @@ import jax
 
 from contract.kernels import host, runtime
 from contract.kernels.builder import module_text
-from contract.kernels.choice import Recipe
+from contract.kernels.costs import Recipe
 
 
 @functools.cache

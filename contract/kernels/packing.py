@@ -1,4 +1,4 @@
-"""Panels: what a term needs from one side alone, computed once and laid out for the micro-kernel."""
+"""Panels: what a term needs from one side alone, computed once for the micro-kernel."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def packed_dtype(node: Node, reducer: Traced) -> np.dtype:
 
 
 class Panels:
-    """Packs one side of a block. Entry `(position, term)` of a panel is at `term * width + position`."""
+    """Packs one side of a block. A panel holds an entry at `term * width + position`."""
 
     def __init__(self, block: Block, role: Role, width: int, buffers: Sequence[Pointer]) -> None:
         self._block, self._role, self._width, self._buffers = block, role, width, buffers

@@ -1,4 +1,4 @@
-"""Exact samples in log: keep every step's result, then draw each step's term given the later ones."""
+"""Exact samples in log: keep every step's result, then draw its term given the later ones."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.contraction import Contraction, Operands, Sweep
+from contract.contraction import Contraction, Operands, Sweep, Value
 from contract.operands import Packed
 from contract.primitive import vary_alike
-from contract.program import Fold, View
+from contract.program import Fold, Labels, View
 from contract.reducers.choice import reducer_for
 from contract.reducers.selection import INDEX
 from contract.sweeps.trail import Trail, check_indexable, offsets, offsets_of
@@ -88,6 +88,7 @@ def _forward(
     views = draft.packed([*contraction.inputs, *(step.kept for step in steps[:-1])], dtype)
     check_indexable(draft.buffers[-1].shape[0])
     views.append(draft.array(contraction.output, dtype))
+    work: list[tuple[list[Value], Labels]]
     work = [([operand], ()) for operand in sweep.values]
     work += [([(views[i],) for i in step.sources], step.summed) for step in steps]
     for (sources, summed), view in zip(work, views):

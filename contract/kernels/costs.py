@@ -1,0 +1,46 @@
+"""What the choice of a nest weighs. Costs are rough cycles on one core."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from contract.kernels import across, operations
+from contract.kernels.arithmetic import lanes_for
+from contract.kernels.builder import Function
+from contract.kernels.host import Unit
+from contract.kernels.memory import SCATTERED
+from contract.reducers.base import Reducer, traced
+from semiring.expression import walk
+
+
+class Recipe(NamedTuple):
+    """`build(*arguments)` generates a kernel. It knows nothing of shapes."""
+
+    build: Callable[..., Function]
+    arguments: tuple[Any, ...]
+
+
+class Launch(NamedTuple):
+    name: str
+    recipes: tuple[Recipe, ...]
+    tasks: int
+    words: list[int]
+
+
+Option = tuple[float, Callable[[int], Launch]]
+"""A cost, and how to launch in a given number of tasks."""
+
+
+@functools.lru_cache(maxsize=512)
+def traits(reducer: Reducer, unit: Unit) -> tuple[int, int, float, int]:
+    """Lanes, the thin nests' unrolling, cycles per vector of terms, and the number of views."""
+    scalar = traced(reducer)
+    cycles = operations.weight(walk(scalar.absorb)) / 3
+    views = len(reducer.dtypes) + len(reducer.results)
+    return lanes_for(scalar, unit), across.unroll_for(scalar), cycles, views
+
+
+def access(modes: list[int], lanes: int) -> float:
+    return sum(0.8 * lanes if mode == SCATTERED else 0.5 for mode in modes)
