@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from semiring.display import html_table
 from semiring.expression import trace
 from semiring.recognition import ReductionKind, recognise, reduction_kind
 
 # An operator may be defined on only some dtypes, as `a | b` is.
 _PROBES = tuple(np.dtype(name) for name in ("float32", "int32", "bool"))
+_SHOWN = ("add", "mul", "zero", "one", "star", "lift", "commutative")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,6 +61,13 @@ class Semiring:
     def __repr__(self) -> str:
         return f"Semiring({self.name!r})"
 
+    def _repr_html_(self) -> str:
+        elements = f"tuples of {self.parts}" if self.parts else "scalars"
+        summary = f"Elements are {elements}, and the reduction is {self.reduction.name}."
+        given = {role: getattr(self, role) for role in _SHOWN}
+        rows = [(role, _spell(value)) for role, value in given.items() if value is not None]
+        return html_table([f'semiring "{self.name}"', summary], [("field", "value"), *rows])
+
     @functools.cached_property
     def parts(self) -> int | None:
         """The length of an element, or None where elements are scalars."""
@@ -76,6 +85,12 @@ class Semiring:
             return reduction_kind(recognise(trace(self.add, (closed, closed))))
 
         return _on_some_dtype(kind)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_spell, value))})"
+    return getattr(value, "__name__", None) or str(value)
 
 
 def _on_some_dtype(function: Callable[[np.dtype], Any]) -> Any:
