@@ -6,9 +6,41 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from contract.equation import Equation
+
+
+def sharding_of(x: Any) -> NamedSharding | None:
+    """How `x` lies on a mesh, as far as that shows. A traced array shows only Explicit axes."""
+    sharding = (
+        jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    )
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def mesh_axes(entry: Any) -> tuple[str, ...]:
+    """One entry of a `PartitionSpec` as a tuple of names."""
+    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+
+
+def auto_region(
+    function: Callable[..., Any], mesh: AbstractMesh, out_specs: Any
+) -> Callable[..., Any]:
+    """`function` with the layout inside it left to XLA, and its results typed by `out_specs`."""
+    explicit = tuple(mesh.explicit_axes)
+
+    def typed(spec: PartitionSpec) -> PartitionSpec:
+        return PartitionSpec(*(tuple(a for a in mesh_axes(e) if a in explicit) for e in spec))
+
+    def inside(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            if not explicit:
+                return function(*arguments)
+            specs = jax.tree.map(typed, out_specs)
+            return jax.sharding.auto_axes(function, axes=explicit, out_sharding=specs)(*arguments)
+
+    return inside
 
 
 def with_auto_axes(

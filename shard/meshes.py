@@ -1,0 +1,92 @@
+"""Which mesh a call runs on, and how to enter it whether its axes are Explicit, Auto or Manual.
+
+A sharded function has three layers: `place` its operands, then under `jit` enter `on_mesh`, where
+arrays are whole and may be padded or sliced freely, and inside that run `per_device`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from contract.explicit import auto_region, sharding_of
+
+AnyMesh = Mesh | AbstractMesh
+"""Under `jit` an operand shows only an abstract mesh, whose devices come with the arguments."""
+
+DEFAULT_AXIS = "x"
+
+
+def resolve(mesh: AnyMesh | None, operands: Any) -> AnyMesh:
+    """`mesh`, or else the operands' mesh, the ambient one, or all devices along one axis "x"."""
+    ambient = jax.sharding.get_abstract_mesh()
+    if mesh is not None and (not isinstance(mesh, Mesh | AbstractMesh) or mesh.empty):
+        raise TypeError(
+            f'mesh= must be a mesh, such as jax.make_mesh((2, 4), ("x", "y")), not {mesh!r}.'
+        )
+    if ambient.manual_axes:  # inside a user's shard_map, only the axes that it leaves are ours
+        if mesh is not None and mesh.shape != ambient.shape:
+            raise ValueError(f"mesh= is {mesh}, but this call is inside a shard_map on {ambient}.")
+        return ambient
+    if mesh is not None:
+        return mesh
+    found = [s.mesh for s in map(sharding_of, jax.tree.leaves(operands)) if s is not None]
+    if found:
+        return max(found, key=lambda each: (each.size, isinstance(each, Mesh)))
+    if ambient.empty:
+        return Mesh(np.array(jax.devices()), (DEFAULT_AXIS,))
+    with contextlib.suppress(ValueError):  # under a transformation only the abstract one shows
+        if not (concrete := jax.sharding.get_mesh()).empty:
+            return concrete
+    return ambient
+
+
+def free_axes(mesh: AnyMesh) -> dict[str, int]:
+    """The size of each axis that an enclosing `shard_map` has not taken."""
+    return {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
+
+
+def place(x: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
+    """An array on `mesh`. One that is elsewhere is sent there cut by `spec`, which must divide."""
+    sharding = sharding_of(x)
+    if not isinstance(mesh, Mesh) or (sharding and sharding.mesh in (mesh, mesh.abstract_mesh)):
+        return x
+    target = NamedSharding(mesh, spec)
+    if isinstance(x, np.ndarray):  # each process sends only what its own devices need
+        with jax.ensure_compile_time_eval():
+            return jax.make_array_from_callback(x.shape, target, x.__getitem__)
+    return jax.device_put(x, target)
+
+
+def entered(mesh: AnyMesh) -> contextlib.AbstractContextManager[Any]:
+    """The context in which to call the jitted function, so that another ambient mesh is no bar."""
+    if isinstance(mesh, Mesh) and not jax.sharding.get_abstract_mesh().empty:
+        with contextlib.suppress(ValueError):  # the ambient mesh is fixed under a transformation
+            return jax.set_mesh(mesh)
+    return contextlib.nullcontext()
+
+
+def on_mesh(function: Callable[..., Any], mesh: AnyMesh, out_specs: Any) -> Callable[..., Any]:
+    """`function` with Auto in place of Explicit axes. Its results are cut by `out_specs`."""
+    return auto_region(function, mesh.abstract_mesh, out_specs)
+
+
+def per_device(
+    function: Callable[..., Any], mesh: AnyMesh, in_specs: Sequence[Any], out_specs: Any
+) -> Callable[..., Any]:
+    """`shard_map` over the free axes of `mesh`, for use inside `on_mesh`."""
+    if not (axes := free_axes(mesh)):
+        return function
+    kinds = tuple(AxisType.Auto if kind is AxisType.Explicit else kind for kind in mesh.axis_types)
+    return jax.shard_map(
+        function,
+        mesh=mesh.update(axis_types=kinds),
+        in_specs=tuple(in_specs),
+        out_specs=out_specs,
+        axis_names=frozenset(axes),
+    )
