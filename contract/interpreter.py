@@ -23,6 +23,8 @@ def interpret(
         if view.buffer in pieces:
             return pieces[view.buffer][view.offset]
         packed = buffers[view.buffer]
+        if view.leading is not None:
+            packed = packed.reshape(*packed.shape[: view.leading], -1)
         end = view.offset + program.extent(view.labels[packed.ndim - 1 :])
         return packed[..., view.offset : end].reshape(program.shape(view.labels))
 

@@ -32,6 +32,8 @@ class View(NamedTuple):
     buffer: int
     labels: Labels
     offset: int | None = None
+    leading: int | None = None
+    """With an offset: how many axes come before the flat ones, if not all but the last."""
 
 
 class Fold(NamedTuple):
@@ -77,10 +79,11 @@ class Program:
         """The distance in elements between neighbours along each of the view's labels."""
         shape = self.buffers[view.buffer].shape
         leading = -1 if view.offset is None else len(shape) - 1
+        leading = leading if view.leading is None else view.leading
         strides, stride = {}, 1
         for axis in reversed(range(len(view.labels))):
             if axis + 1 == leading:
-                stride = shape[-1]
+                stride = math.prod(shape[leading:])
             strides[view.labels[axis]] = stride
             stride *= self.sizes[view.labels[axis]]
         return strides

@@ -76,6 +76,9 @@ class Value:
     def __invert__(self) -> Value:
         return self ^ ~self.dtype.type(0)
 
+    def __abs__(self) -> Value:
+        return self.intrinsic("fabs")
+
     def like(self, other: Any) -> Value:
         """`other` with as many lanes as this value, and its dtype too if it is a Python number."""
         if isinstance(other, Value):
@@ -119,11 +122,14 @@ class Value:
             return self
         return self.function.emit(f"extractelement {self}, i32 {index}", self.dtype)
 
-    def shuffle(self, indices: Sequence[int]) -> Value:
+    def shuffle(self, indices: Sequence[int], other: Value | None = None) -> Value:
+        """These lanes, counting on into those of `other`."""
         if len(indices) == 1:
             return self.lane(indices[0])
         mask = f"<{len(indices)} x i32> <{', '.join(f'i32 {i}' for i in indices)}>"
-        text = f"shufflevector {self}, {self.type} undef, {mask}"
+        text = (
+            f"shufflevector {self}, {self.type} {'undef' if other is None else other.name}, {mask}"
+        )
         return self.function.emit(text, self.dtype, len(indices))
 
     def bits(self) -> Value:
@@ -171,6 +177,8 @@ class Function:
         self.name = name
         self.args = [Value(self, f"%arg{i}", I64) for i in range(arity)]
         self.declarations: dict[str, str] = {}
+        self.routines: dict[str, Function] = {}
+        """Functions that this one calls, which many kernels can share."""
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._count = 0

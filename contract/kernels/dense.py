@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import NamedTuple
 
-from contract.kernels import operations
-from contract.kernels.arithmetic import State, lanes_for, load_state, reads, store_state
+from contract.kernels import operations, pruned
+from contract.kernels.arithmetic import Known, State, lanes_for, load_state, reads, store_state
 from contract.kernels.blocks import Block, Role
 from contract.kernels.builder import BOOL, Function, Value
+from contract.kernels.copying import SQUARE
 from contract.kernels.host import Unit
 from contract.kernels.memory import Pointer, stack
 from contract.kernels.packing import Panels, hoisted, packed_dtype
@@ -25,6 +27,7 @@ class Tile(NamedTuple):
     vectors: int
     lanes: int
     unroll: int
+    adds_by_fma: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,86 +39,122 @@ def tile_for(reducer: Traced, roles: tuple[Role, ...], unit: Unit) -> Tile:
     """The most states that the registers hold, or a few where a term's own work hides the loads."""
     sides = hoisted(reducer, roles)
     frontier = {node for nodes in sides.values() for node in nodes}
-    work = operations.weight(
-        [n for n in walk(reducer.absorb, frontier.__contains__) if n not in frontier]
-    )
-    lanes = lanes_for(reducer, unit)
+    inner = [node for node in walk(reducer.absorb, frontier.__contains__) if node not in frontier]
+    work, lanes = operations.weight(inner), lanes_for(reducer, unit)
     if work > 6:
         return Tile(4, 1, lanes, 1)
+    adds_floats = any(node.op == "add" and node.dtype.kind == "f" for node in inner)
+    by_fma = unit.adds_by_fma and adds_floats and not reducer.sums_products
     held = len(reducer.identity) + len(sides[Role.OWN])
-    spare = unit.registers - len(sides[Role.LEFT]) - (1 if work <= 3 else 2) - unit.adds_by_fma
+    spare = unit.registers - len(sides[Role.LEFT]) - (1 if work <= 4 else 2) - by_fma
 
     def rows(vectors: int) -> int:
         return max(1, min(8, (spare - vectors * len(sides[Role.RIGHT])) // (vectors * held)))
 
     vectors = max((1, 2, 4), key=lambda v: (rows(v) * v, -rows(v) - v))
-    return Tile(rows(vectors), vectors, lanes, 2 if work <= 3 else 1)
+    return Tile(rows(vectors), vectors, lanes, 2 if work <= 4 else 1, by_fma)
 
 
-def build(reducer: Traced, roles: tuple[Role, ...], unit: Unit) -> Function:
-    return _Dense(reducer, roles, unit).block.function
+def grain(reducer: Traced, roles: tuple[Role, ...], unit: Unit, prunes: bool) -> tuple[int, int]:
+    """What a block's rows and columns are padded to."""
+    rows, columns = tile_for(reducer, roles, unit).shape
+    if not prunes:
+        return rows, columns
+    width = pruned.panel_width(unit, reducer.identity[0].dtype)
+    return math.lcm(rows, SQUARE), math.lcm(columns, width)
+
+
+def build(reducer: Traced, roles: tuple[Role, ...], unit: Unit, prunes: bool) -> Function:
+    return _Dense(reducer, roles, unit, prunes).function
 
 
 class _Dense:
-    def __init__(self, reducer: Traced, roles: tuple[Role, ...], unit: Unit) -> None:
-        self.reducer, self.unit = reducer, unit
-        self.tile = tile = tile_for(reducer, roles, unit)
-        self.block = block = Block(reducer, roles, tile.shape)
+    def __init__(self, reducer: Traced, roles: tuple[Role, ...], unit: Unit, prunes: bool) -> None:
+        self.reducer, self.tile = reducer, tile_for(reducer, roles, unit)
+        self.block = block = Block(reducer, roles, grain(reducer, roles, unit, prunes))
         self.function, self.arithmetic = block.function, block.arithmetic
-        self.sides = sides = hoisted(reducer, roles)
-        passes = (block.depth + (_PANEL_DEPTH - 1)) // _PANEL_DEPTH
-        self.panel_depth = depth = (block.depth + passes - 1) // passes
-        # With one pass, a strip of rows is written out at once, and all strips share their room.
-        self.keeps_state = passes > 1
-        states = self.keeps_state.select(block.padded_rows, tile.rows) * block.padded_columns
-        groups = (
-            [(packed_dtype(n, reducer), depth * tile.rows) for n in sides[Role.LEFT]],
-            [(packed_dtype(n, reducer), depth * block.padded_columns) for n in sides[Role.RIGHT]],
-            [(dtype, states) for dtype in self.arithmetic.state_dtypes],
-            [(BOOL, block.padded_columns)],
-        )
-        pointers = iter(block.allocate(depth, [array for group in groups for array in group]))
-        left, right, self.saved, (self.column_alive,) = (
-            [next(pointers) for _ in g] for g in groups
-        )
-        self.left = Panels(block, Role.LEFT, tile.rows, left)
-        self.right = Panels(block, Role.RIGHT, tile.shape[1], right)
+        self.sides = hoisted(reducer, roles)
         self.has_own_gate = reducer.gate is not None and roles[reducer.gate] is Role.OWN
+        if self.tile.adds_by_fma:
+            self.arithmetic.table = self.arithmetic.table | {"add": _add_by_fma(self.function)}
+        # The offsets of terms are tabled a chunk at a time, and a chunk is packed in passes.
+        self.chunk = _even_share(block.depth, pruned.CHUNK)
+        room = (self.chunk + (pruned.GRAIN - 1)) & -pruned.GRAIN
+        self.panel_depth = _even_share(self.chunk, _PANEL_DEPTH)
+        self.pruner = pruned.Pruner(block, unit, room) if prunes else None
+        self._allocate(room)
         with self.function.loop(block.first_item, block.last_item) as item:
             self._item(block.next_item(), item.equals(block.first_item))
         block.heap.leave(DONE)
 
+    def _allocate(self, room: Value) -> None:
+        block, reducer, (height, width) = self.block, self.reducer, self.tile.shape
+        depth, columns = self.panel_depth, block.padded_columns
+        # With one pass, a strip of rows is written out at once, and all strips share their room.
+        self.keeps_state = (block.depth > depth) | (self.pruner is not None)
+        self.pitch = columns + 2 * self.tile.lanes
+        states = self.keeps_state.select(block.padded_rows, height) * self.pitch
+        groups = (
+            [(packed_dtype(node, reducer), depth * height) for node in self.sides[Role.LEFT]],
+            [(packed_dtype(node, reducer), depth * columns) for node in self.sides[Role.RIGHT]],
+            [(dtype, states) for dtype in self.arithmetic.state_dtypes],
+            [(BOOL, columns)],
+            self.pruner.arrays if self.pruner else [],
+        )
+        pointers = iter(block.allocate(room, [array for group in groups for array in group]))
+        left, right, self.saved, flags, rest = ([next(pointers) for _ in each] for each in groups)
+        self.left = Panels(block, Role.LEFT, height, left)
+        self.right = Panels(block, Role.RIGHT, width, right)
+        (self.column_alive,) = flags
+        if self.pruner:
+            self.pruner.use(rest, self.saved, self.pitch)
+
     def _item(self, starts: list[Pointer], is_first: Value) -> None:
-        block, function, (height, width) = self.block, self.function, self.tile.shape
+        block, function = self.block, self.function
         zero = function.constant(0)
-        alive = self._gate(starts, zero, block.rows, zero, block.columns)
-        depth = alive.select(block.depth, 0)
-        with function.loop(0, depth.max(1), self.panel_depth) as first:
-            terms = (depth - first).min(self.panel_depth)
-            with function.when(self.keeps_state | is_first):
-                block.terms.fill(block.term_at, self.keeps_state.select(terms, block.depth))
-            with function.loop(0, block.padded_columns, self.tile.lanes) as column:
-                to = (column - column % width) * terms + column % width
-                self.column_alive[column] = self.right.pack(
-                    starts, column, self.tile.lanes, terms, to
-                )
-            with function.loop(0, block.padded_rows, height) as row:
-                row_alive = self.left.pack(starts, row, height, terms, 0)
-                strip = self.keeps_state.select(row * block.padded_columns, 0)
-                with function.loop(0, block.padded_columns, width) as column:
-                    count = function.variable(terms)
-                    if self.reducer.gate is not None:
-                        lanes = range(0, width, self.tile.lanes)
-                        flags = [self.column_alive[column + lane] for lane in lanes]
-                        with function.when(terms > 0):
-                            needed = row_alive & functools.reduce(operator.or_, flags)
-                            needed &= self._gate(starts, row, row + height, column, column + width)
-                            count.set(needed.select(terms, 0))
-                    self._tile(
-                        starts, row, column, first, terms, count.get(), strip + column * height
-                    )
-                with function.when(first + terms >= depth):
-                    self._write(starts, row, strip)
+        depth = self._gate(starts, zero, block.rows, zero, block.columns).select(block.depth, 0)
+        with function.loop(0, depth.max(1), self.chunk) as first:
+            terms = (block.depth - first).min(self.chunk)
+            with function.when(is_first | ((block.depth > self.chunk) & (depth > 0))):
+                block.terms.seek(first)
+                block.terms.fill(block.term_at, terms, (terms + (pruned.GRAIN - 1)) & -pruned.GRAIN)
+            terms, start = terms.min(depth), zero
+            if self.pruner:
+                start = self.pruner.attempt(starts, first, terms).select(terms, 0)
+            # The last chunk has one pass at least, even of no terms, which writes the results.
+            is_last = first + terms >= depth
+            with function.loop(
+                start, is_last.select(terms.max(start + 1), terms), self.panel_depth
+            ) as k:
+                length = (terms - k).min(self.panel_depth)
+                self._pass(starts, first, k, length, is_last & (k + length >= terms))
+
+    def _pass(
+        self, starts: list[Pointer], chunk: Value, k: Value, terms: Value, writes: Value
+    ) -> None:
+        """Absorb `terms` terms, from term `k` of the chunk on."""
+        block, function, lanes = self.block, self.function, self.tile.lanes
+        height, width = self.tile.shape
+        is_busy = (terms > 0) | (chunk + k).equals(0)
+        columns = is_busy.select((block.columns + (width - 1)) // width * width, 0)
+        with function.loop(0, columns, lanes) as column:
+            to = (column - column % width) * terms + column % width
+            self.column_alive[column] = self.right.pack(starts, column, lanes, k, terms, to)
+        with function.loop(0, block.rows, height) as row:
+            row_alive = self.left.pack(starts, row, height, k, terms, 0)
+            strip = self.keeps_state.select(row * self.pitch, 0)
+            with function.loop(0, columns, width) as column:
+                count = function.variable(terms)
+                if self.reducer.gate is not None:
+                    with function.when(terms > 0):
+                        flags = [self.column_alive[column + j] for j in range(0, width, lanes)]
+                        needed = row_alive & functools.reduce(operator.or_, flags)
+                        needed &= self._gate(starts, row, row + height, column, column + width)
+                        count.set(needed.select(terms, 0))
+                own = self._own_values(starts, row, column)
+                self._tile(own, chunk + k, column * terms, count.get(), strip + column)
+            with function.when(writes):
+                self._write(starts, row, strip)
 
     def _gate(
         self, starts: list[Pointer], top: Value, bottom: Value, left: Value, right: Value
@@ -131,43 +170,39 @@ class _Dense:
                 alive.set(alive.get() | block.entries(starts, [gate], row, pattern, lanes)[gate])
         return alive.get().any()
 
-    def _tile(
-        self,
-        starts: list[Pointer],
-        row: Value,
-        column: Value,
-        first: Value,
-        terms: Value,
-        count: Value,
-        at: Value,
-    ) -> None:
-        """The micro-kernel: `count` of the panels' `terms` terms into the states saved `at`."""
-        function, arithmetic, tile = self.function, self.arithmetic, self.tile
-        lanes, width = tile.lanes, tile.shape[1]
-        cells = [(r, v) for r in range(tile.rows) for v in range(tile.vectors)]
-        states = {cell: State(arithmetic.identity(lanes)) for cell in cells}
-        with function.when(first > 0):
-            for (r, v), state in states.items():
-                state.set(load_state(self.saved, at + (r * width + v * lanes), lanes))
-
-        own: dict[tuple[int, int], dict[Node, Value]] = {}
-        views = reads(self.reducer, self.sides[Role.OWN])
-        for v in range(tile.vectors):
+    def _own_values(
+        self, starts: list[Pointer], row: Value, column: Value
+    ) -> dict[tuple[int, int], Known]:
+        """For each row and vector of a tile, what its terms need of the inputs in the role OWN."""
+        own, lanes, nodes = {}, self.tile.lanes, self.sides[Role.OWN]
+        views = reads(self.reducer, nodes)
+        for v in range(self.tile.vectors):
             pattern = self.block.column_lanes(views, column + v * lanes, lanes)
-            for r in range(tile.rows):
-                own[r, v] = arithmetic.given(
-                    self.block.entries(starts, views, row + r, pattern, lanes)
-                )
-                arithmetic.evaluate(self.sides[Role.OWN], own[r, v], lanes)
+            for r in range(self.tile.rows):
+                entries = self.block.entries(starts, views, row + r, pattern, lanes)
+                own[r, v] = self.arithmetic.given(entries)
+                self.arithmetic.evaluate(nodes, own[r, v], lanes)
+        return own
 
-        table = arithmetic.table
-        if self.unit.adds_by_fma and not self.reducer.sums_products:
-            arithmetic.table = table | {"add": _add_by_fma(function)}
-        panel = column * terms
+    def _tile(
+        self, own: dict[tuple[int, int], Known], first: Value, panel: Value, count: Value, at: Value
+    ) -> None:
+        """The micro-kernel: `count` terms of the panels into the states saved `at`."""
+        function, arithmetic, tile, lanes = (
+            self.function,
+            self.arithmetic,
+            self.tile,
+            self.tile.lanes,
+        )
+        places = {(r, v): at + self.pitch * r + v * lanes for r, v in own}
+        states = {cell: State(arithmetic.identity(lanes)) for cell in own}
+        with function.when(first > 0):
+            for cell, state in states.items():
+                state.set(load_state(self.saved, places[cell], lanes))
 
         def step(k: Value) -> None:
-            at = panel + k * width
-            right = [self.right.read(at + v * lanes, lanes, lanes) for v in range(tile.vectors)]
+            start = panel + k * tile.shape[1]
+            right = [self.right.read(start + v * lanes, lanes, lanes) for v in range(tile.vectors)]
             for r in range(tile.rows):
                 left = self.left.read(k * tile.rows + r, 1, lanes)
                 for v in range(tile.vectors):
@@ -181,20 +216,22 @@ class _Dense:
         if tile.unroll > 1:
             with function.loop(whole, count) as k:
                 step(k)
-        arithmetic.table = table
-        for (r, v), state in states.items():
-            store_state(self.saved, at + (r * width + v * lanes), state.get())
+        for cell, state in states.items():
+            store_state(self.saved, places[cell], state.get())
 
     def _write(self, starts: list[Pointer], row: Value, strip: Value) -> None:
         block, function, lanes = self.block, self.function, self.tile.lanes
-        height, width = self.tile.shape
         with function.loop(0, block.columns, lanes) as column:
             pattern = block.finishing_lanes(column, lanes)
-            at = strip + (column - column % width) * height + column % width
-            with function.loop(0, (block.rows - row).min(height)) as r:
-                block.finish(
-                    starts, row + r, pattern, load_state(self.saved, at + r * width, lanes)
-                )
+            with function.loop(0, (block.rows - row).min(self.tile.rows)) as r:
+                state = load_state(self.saved, strip + r * self.pitch + column, lanes)
+                block.finish(starts, row + r, pattern, state)
+
+
+def _even_share(total: Value, most: int) -> Value:
+    """The size of the fewest equal shares of `total` that are at most `most`."""
+    shares = (total + (most - 1)) // most
+    return (total + shares - 1) // shares
 
 
 def _add_by_fma(function: Function) -> operations.Rule:

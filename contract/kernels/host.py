@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -22,7 +22,8 @@ class Unit:
     vector_bytes: int
     registers: int
     adds_by_fma: bool = False
-    """Whether `add` shares its pipes with `max` while the multipliers idle, as on Zen 5."""
+    """Whether `add` shares its pipes with `max` while the multipliers idle, as on AMD's Zen."""
+    prunes: bool = True
 
 
 UNITS = {
@@ -31,6 +32,7 @@ UNITS = {
         Unit("avx512", 64, 32),
         Unit("avx512-fma", 64, 32, adds_by_fma=True),
         Unit("avx2", 32, 16),
+        Unit("avx2-fma", 32, 16, adds_by_fma=True),
         Unit("sse", 16, 16),
         Unit("neon", 16, 32),
     )
@@ -42,12 +44,13 @@ current_backend = _backend.get
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Make the plans built in this block use the "plain" lowering, or one vector unit's tiles.
+    """For tests and benchmarks: choose how the plans built in this block run.
 
-    Any unit's tiles run on any host, since LLVM splits a vector that is too wide.
+    "plain" is the plain lowering, and "dense" is the kernels without pruning. A vector unit's name
+    gives its tiles, which run on any host, since LLVM splits a vector that is too wide.
     """
-    if name not in ("auto", "plain", *UNITS):
-        raise ValueError(f'unknown back end "{name}". Use auto, plain, {", ".join(UNITS)}.')
+    if name not in ("auto", "plain", "dense", *UNITS):
+        raise ValueError(f'unknown back end "{name}". Use auto, plain, dense, {", ".join(UNITS)}.')
     token = _backend.set(name)
     try:
         yield
@@ -77,15 +80,17 @@ def _features() -> Any:
 
 
 def unit_for(name: str) -> Unit:
+    if name == "dense":
+        return replace(unit_for("auto"), prunes=False)
     if name != "auto":
         return UNITS[name]
     has = _features().get
+    suffix = "-fma" if has("sse4a") and has("fma") else ""  # only AMD has sse4a
     if has("avx512bw"):
-        is_zen5 = has("sse4a") and has("avx512vp2intersect")
-        return UNITS["avx512-fma" if is_zen5 else "avx512"]
+        return UNITS["avx512" + suffix]
     if llvm().get_process_triple().startswith(("aarch64", "arm64")):
         return UNITS["neon"]
-    return UNITS["avx2" if has("avx2") else "sse"]
+    return UNITS["avx2" + suffix if has("avx2") else "sse"]
 
 
 def optimised(text: str, machine: Any) -> Any:

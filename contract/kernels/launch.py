@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,8 @@ from jax.interpreters import mlir
 from contract.arena import lay_out
 from contract.kernels import host, loading, runtime
 from contract.kernels.choice import choose, obstacle
-from contract.kernels.costs import Recipe
-from contract.program import Buffer, Program, View
+from contract.kernels.costs import Launch, Recipe
+from contract.program import Buffer, Fold, Program, View
 
 
 class Call(NamedTuple):
@@ -31,7 +31,11 @@ def why_plain(program: Program) -> str | None:
     return next(filter(None, reasons), None) or loading.failure()
 
 
-def prepare(program: Program, repeats: bool = False) -> Call:
+def prepare(
+    program: Program,
+    repeats: bool = False,
+    choose: Callable[[Program, Fold, host.Unit], Launch] = choose,
+) -> Call:
     """Compile the kernels of an expanded program, and describe its steps to them."""
     unit = host.unit_for(program.backend)
     offsets, arena_bytes = lay_out(program)

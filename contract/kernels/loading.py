@@ -26,7 +26,14 @@ def _runtime() -> tuple[str, int]:
 
 @functools.cache
 def _kernel(recipe: Recipe) -> tuple[str, int]:
-    return _loaded(module_text([recipe.build(*recipe.arguments)]), "kernel")
+    function = recipe.build(*recipe.arguments)
+    digests = []
+    for name, routine in function.routines.items():
+        digest, address = _loaded(module_text([routine]), name)
+        host.llvm().add_symbol(name, address)
+        digests.append(digest)
+    digest, address = _loaded(module_text([function]), "kernel")
+    return " ".join([digest, *digests]), address
 
 
 @functools.cache

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from contract.kernels import across, axes, blocks, dense
+from contract.kernels import across, axes, blocks, dense, pruned
 from contract.kernels.blocks import Matrices, Role
 from contract.kernels.costs import Launch, Option, Recipe, access, traits
-from contract.kernels.host import Unit
+from contract.kernels.host import THREADS, Unit
 from contract.program import Labels
 from contract.reducers.base import Reducer, traced
+
+# Below these, copying and bounding a block costs more than skipping saves.
+_PRUNED_DEPTH = 256
+_PRUNED_SIDE = 128
 
 
 def role_of(labels: Labels, rows: Labels, columns: Labels) -> Role:
@@ -25,10 +29,19 @@ def option(reducer: Reducer, roles: tuple[Role, ...], shape: Matrices, unit: Uni
     cost += rows * vectors * (5 + 2 * access(modes[len(roles) :], lanes)) + 100
 
     def launch(tasks: int) -> Launch:
-        chain = [traced(each) for each in (reducer.shortcut, reducer) if each is not None]
-        tile = dense.tile_for(chain[0], roles, unit)
-        words = blocks.describe(shape, tile.shape, unit.vector_bytes // tile.lanes, tasks)
-        recipes = tuple(Recipe(dense.build, (each, roles, unit)) for each in chain)
-        return Launch("dense {}x{}".format(*tile.shape), recipes, *words)
+        first, *fallback = (
+            traced(each) for each in (reducer.shortcut, reducer) if each is not None
+        )
+        is_large = depth >= _PRUNED_DEPTH and min(rows, columns) >= _PRUNED_SIDE
+        prunes = unit.prunes and is_large and pruned.can_prune(first, roles)
+        tile = dense.tile_for(first, roles, unit)
+        grain, itemsize = dense.grain(first, roles, unit, prunes), unit.vector_bytes // tile.lanes
+        words = blocks.describe(
+            shape, grain, itemsize, min(tasks, 2 * THREADS) if prunes else tasks
+        )
+        recipes = [Recipe(dense.build, (first, roles, unit, prunes))]
+        recipes += [Recipe(dense.build, (each, roles, unit, False)) for each in fallback]
+        name = "pruned or " * prunes + "dense {}x{}".format(*tile.shape)
+        return Launch(name, tuple(recipes), *words)
 
     return batch * cost, launch

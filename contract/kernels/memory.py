@@ -80,6 +80,17 @@ def stack(function: Function, dtype: np.dtype, count: int) -> Pointer:
     return Pointer(function, function.allocate(size, f", align {ALIGNMENT}"), dtype)
 
 
+def constants(function: Function, name: str, array: np.ndarray) -> Pointer:
+    """A table that is part of the module."""
+    kind, content = f"[{array.nbytes} x i8]", "".join(f"\\{byte:02x}" for byte in array.tobytes())
+    function.declarations[name] = (
+        f'@{name} = private constant {kind} c"{content}", align {ALIGNMENT}'
+    )
+    return Pointer(
+        function, function.emit(f"bitcast {kind}* @{name} to i8*", I64).name, array.dtype
+    )
+
+
 class Heap:
     """Aligned arrays in one allocation. Each exit from the function must go through `leave`."""
 

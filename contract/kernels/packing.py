@@ -48,11 +48,17 @@ class Panels:
         self._nodes = hoisted(block.reducer, tuple(block.roles))[role]
 
     def pack(
-        self, starts: list[Pointer], first: Value, lanes: int, terms: Value, to: Value | int
+        self,
+        starts: list[Pointer],
+        first: Value,
+        lanes: int,
+        skip: Value,
+        terms: Value,
+        to: Value | int,
     ) -> Value:
-        """Pack `lanes` rows or columns from `first` on, and say whether a gate lets any term in.
+        """Pack `lanes` rows or columns from `first` on, and terms from `skip` on.
 
-        Leaves the kernel if the reducer declines an entry.
+        Says whether a gate lets any term in. Leaves the kernel if the reducer declines an entry.
         """
         block, reducer, function = self._block, self._block.reducer, self._block.function
         views = block.having(self._role)
@@ -64,7 +70,9 @@ class Panels:
         declined = function.variable(function.constant(False, BOOL, lanes))
         alive = function.variable(function.constant(not gate, BOOL, lanes))
         with function.loop(0, terms) as k:
-            inputs = {i: pattern[i].load([starts[i] + block.term_at[i][k]])[0] for i in needed}
+            inputs = {
+                i: pattern[i].load([starts[i] + block.term_at[i][skip + k]])[0] for i in needed
+            }
             known = block.arithmetic.given(inputs)
             values = block.arithmetic.evaluate(self._nodes, known, lanes)
             for buffer, value in zip(self._buffers, values):

@@ -6,14 +6,14 @@ import abc
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from contract.program import Draft, Fold
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
-from semiring.expression import Expression, trace
+from semiring.expression import Expression, Node, trace
 
 
 class Reducer(abc.ABC):
@@ -79,6 +79,10 @@ class Reducer(abc.ABC):
         """Flags, each of which depends on one input, for entries that this reducer gets wrong."""
         return ()
 
+    def contest(self) -> Contest | None:
+        """How to prune, if the first part of the state is the best of monotone terms."""
+        return None
+
     def factors(self, inputs: Parts) -> tuple[Any, Any] | None:
         """If the state is a sum of `x * y` that a `dot` may compute, x and y."""
         return None
@@ -86,6 +90,17 @@ class Reducer(abc.ABC):
     def expand(self, fold: Fold, draft: Draft) -> None:
         """Add `fold` to `draft`, or stages that give its outputs faster."""
         draft.folds.append(fold)
+
+
+class Contest(NamedTuple):
+    """A term that never gets worse as either of its two entries gets better."""
+
+    term: Node
+    zero: Node
+    """An entry with which no term wins."""
+    minimises: bool
+    additive: bool
+    """Whether the term is the entries' float sum."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,7 @@ class Traced:
     declines: Expression
     gate: int | None
     sums_products: bool
+    contest: Contest | None
 
     @property
     def expressions(self) -> Expression:
@@ -132,4 +148,5 @@ def traced(reducer: Reducer) -> Traced:
         trace_method(reducer, lambda inputs, *_: reducer.declines(inputs)),
         reducer.gate,
         reducer.sums_products,
+        reducer.contest(),
     )

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from contract.reducers.base import Reducer
+from contract.reducers.base import Contest, Reducer, trace_method
 from contract.reducers.product import Product
 from semiring.algebra import Dtypes
 from semiring.elements import Parts, is_float
@@ -73,6 +73,22 @@ class Selection(Product):
         alive = self.beats(state[0], self.algebra.zero[0])
         return state[0], jnp.where(alive, state[1].astype(INDEX), INDEX.type(-1))
 
+    def contest(self) -> Contest | None:
+        algebra, dtype = self.algebra, self.algebra.dtypes[0]
+        if self.arity != 2 or self.tracks_nan or dtype.itemsize == 1 or not self._is_monotone:
+            return None
+        term, zero = trace_method(self, lambda xs, *_: (*self.product(xs), *algebra.zero))
+        additive = algebra.known_mul is Known.PLUS and is_float(dtype)
+        return Contest(term, zero, self.minimises, additive)
+
+    @property
+    def _is_monotone(self) -> bool:
+        """Whether the product is, on the entries that are not declined, and zero annihilates."""
+        algebra = self.algebra
+        if algebra.known_mul is Known.PLUS:
+            return is_float(algebra.dtypes[0]) and algebra.extended[0]
+        return algebra.is_lattice or (algebra.is_max_times and algebra.zero[0] == 0)
+
     @property
     def shortcut(self) -> Reducer | None:
         if self.algebra.saturates and self.arity == 2 and self.algebra.dtypes[0].kind == "i":
@@ -96,6 +112,16 @@ class Headroom(Selection):
     def _limit(self) -> int:
         return (self._quarter - 1) // 3
 
+    @property
+    def identity(self) -> Parts:
+        """It lies between the finite sums and those with zero in them, which so never win."""
+        zero, *index = super().identity
+        return zero.dtype.type((2 if self.minimises else -2) * self._limit), *index
+
+    @property
+    def _is_monotone(self) -> bool:
+        return True
+
     def product(self, inputs: Parts) -> Parts:
         (zero,) = self.algebra.zero
         # Two of the positive stand-ins must still fit, hence one less.
@@ -106,7 +132,7 @@ class Headroom(Selection):
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         (zero,) = self.algebra.zero
         value = state[0]
-        finite = value <= 2 * self._limit if self.minimises else value >= -2 * self._limit
+        finite = self.beats(value, self.identity[0])
         restored = (jnp.where(finite, value, zero), *state[1:])
         return super().finish(restored, inputs)
 

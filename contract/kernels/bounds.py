@@ -1,0 +1,91 @@
+"""The comparisons behind pruning, and the margins that keep them safe under rounding.
+
+Where a term is a float sum, each column is *levelled* by taking its best entry out, so that a
+column that is low as a whole does not hold the bar down for its panel. That subtraction rounds,
+so a bound is moved up and a bar down by more than all the roundings together. A skipped term is
+then no better than its output in exact arithmetic, and so none after rounding.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from contract.kernels.builder import Value
+from semiring.elements import highest, lowest
+
+_LARGEST_OFFSET = 2.0**60
+"""Far below the margin of any bound that is large enough for a sum to overflow."""
+
+
+@dataclass(frozen=True)
+class Order:
+    minimises: bool
+    levels: bool
+    dtype: np.dtype
+
+    @property
+    def worst(self) -> Any:
+        return highest(self.dtype) if self.minimises else lowest(self.dtype)
+
+    def beats(self, a: Value, b: Value) -> Value:
+        return a < b if self.minimises else a > b
+
+    def better(self, a: Value, b: Value) -> Value:
+        """The better, or `b` if `a` is NaN."""
+        return self.beats(a, b).select(a, b)
+
+    def worse(self, a: Value, b: Value) -> Value:
+        """The worse, or `b` if `a` is NaN."""
+        return a.max(b) if self.minimises else a.min(b)
+
+    def best_lane(self, vector: Value) -> Value:
+        return _across_lanes(self.better, vector)
+
+    def worst_lane(self, vector: Value) -> Value:
+        return _across_lanes(self.worse, vector)
+
+    def offset(self, peak: Value) -> Value:
+        """What to take out of columns with these best entries."""
+        return (abs(peak) < _LARGEST_OFFSET).select(peak, 0) if self.levels else peak
+
+    def level(self, entry: Value, offset: Value) -> Value:
+        return entry - offset if self.levels else entry
+
+    def bound(self, best: Value) -> Value:
+        """A bound on levelled entries, of which `best` is the best as computed."""
+        return self.better(best - self._margin(abs(best)), best) if self.levels else best
+
+    def bar(self, results: Sequence[Value], offsets: Sequence[Value]) -> Value:
+        """What a term's bound must beat to matter to any of these results."""
+        if not self.levels:
+            return self.worst_lane(functools.reduce(self.worse, results))
+        # An infinite result levels to NaN and drops out. Only an infinite bound beats this start.
+        bar = results[0].like(np.finfo(self.dtype).max * (-1 if self.minimises else 1))
+        for result, offset in zip(results, offsets):
+            bar = self.worse(result - offset + self._margin(abs(result) + abs(offset)), bar)
+        return self.worst_lane(bar)
+
+    def just_worse(self, x: Value, floor: Value) -> Value:
+        """A value that `x` beats, or else one that does not beat `floor`."""
+        if self.dtype.kind == "f":
+            return x + self._margin(abs(x) + float(np.finfo(self.dtype).tiny) / self._slack)
+        return self.beats(x, floor).select(x + 1 if self.minimises else x - 1, floor)
+
+    @property
+    def _slack(self) -> float:
+        return 4 * float(np.finfo(self.dtype).eps)
+
+    def _margin(self, magnitude: Value) -> Value:
+        """Eight roundings at this magnitude, towards the worse side."""
+        return magnitude * (self._slack if self.minimises else -self._slack)
+
+
+def _across_lanes(pick: Callable[[Value, Value], Value], vector: Value) -> Value:
+    while (half := vector.lanes // 2) > 0:
+        vector = pick(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector
