@@ -6,7 +6,7 @@ import bisect
 
 from contract.program import Program
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 def lay_out(program: Program) -> tuple[dict[int, int], int]:
@@ -17,7 +17,7 @@ def lay_out(program: Program) -> tuple[dict[int, int], int]:
     top = peak = 0
 
     def size_of(buffer: int) -> int:
-        return -(-program.buffers[buffer].nbytes // _ALIGNMENT) * _ALIGNMENT
+        return -(-program.buffers[buffer].nbytes // ALIGNMENT) * ALIGNMENT
 
     for position, fold in enumerate(program.folds):
         for view in fold.outputs:

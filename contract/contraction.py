@@ -27,6 +27,8 @@ Value = tuple[View, ...]
 
 _MOST_DOTS = 32
 """XLA takes some 10 ms to compile each small dot, so a longer plan runs on kernels."""
+_PACK_FROM = 12
+_PACK_BELOW = 1 << 13
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,8 @@ class Contraction:
     sizes: tuple[int, ...]
     steps: tuple[Step, ...]
     backend: str
+    may_dot: bool = True
+    """False for a part of a longer plan, which keeps to the kernels of the whole."""
 
     def shape(self, labels: Labels) -> tuple[int, ...]:
         return tuple([self.sizes[label] for label in labels])
@@ -52,23 +56,43 @@ class Contraction:
 
     def resized(self, sizes: Mapping[int, int]) -> Contraction:
         """The same steps on a block, in which these labels have these sizes."""
-        return replace(self, sizes=tuple(sizes.get(i, size) for i, size in enumerate(self.sizes)))
+        if not sizes:
+            return self
+        return replace(self, sizes=tuple([sizes.get(i, size) for i, size in enumerate(self.sizes)]))
+
+    @functools.cached_property
+    def is_packable(self) -> bool:
+        """Whether operands are so many and so small that one transfer beats a transfer of each."""
+        count = len(self.inputs)
+        return count >= _PACK_FROM and sum(map(self.extent, self.inputs)) <= _PACK_BELOW * count
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """The value's program, for operands that are not packed."""
+        sweep = Sweep(self, packed=False)
+        return sweep.program(sweep.forward())
 
     @property
     def uses_dot(self) -> bool:
-        is_complex = self.algebra.dtypes[0].kind == "c"
-        return self.algebra.is_plus_times and (is_complex or len(self.steps) <= _MOST_DOTS)
+        is_short = self.may_dot and len(self.steps) <= _MOST_DOTS
+        return self.algebra.is_plus_times and (is_short or self.algebra.dtypes[0].kind == "c")
 
     def value(self, operands: Operands, captured: Parts = ()) -> Parts:
         """The result's parts, with the axes `output`."""
         if self.uses_dot:
             return (self._by_dots([parts[0] for parts in self.unpacked(operands)]),)
-        sweep = Sweep(self, packed=isinstance(operands, Packed))
+        if not isinstance(operands, Packed):
+            return tuple(run(self.program, [*(x for parts in operands for x in parts), *captured]))
+        sweep = Sweep(self, packed=True)
         return tuple(sweep.run(sweep.forward(), operands, captured))
 
-    def unpacked(self, operands: Operands) -> Sequence[Parts]:
+    def unpacked(self, operands: Operands, captured: Parts = ()) -> Sequence[Parts]:
         if not isinstance(operands, Packed):
             return operands
+        if not self.uses_dot:  # as steps, since XLA would compile each slice
+            sweep, n = Sweep(self, packed=True), len(self.algebra.dtypes)
+            arrays = sweep.run([v for x in sweep.values for v in sweep.copy(x)], operands, captured)
+            return [tuple(arrays[i : i + n]) for i in range(0, len(arrays), n)]
         sizes = [self.extent(labels) for labels in self.inputs]
         pieces = zip(*(lax.split(flat, sizes) for flat in operands.flat))
         shapes = map(self.shape, self.inputs)
@@ -93,9 +117,14 @@ class Contraction:
 
 
 class Sweep:
-    """Writes a program whose arguments are a contraction's operands and captured values."""
+    """Writes a program whose arguments are a contraction's operands and captured values.
 
-    def __init__(self, contraction: Contraction, *, packed: bool) -> None:
+    After those come any `extra` values, with these labels.
+    """
+
+    def __init__(
+        self, contraction: Contraction, *, packed: bool, extra: Sequence[Labels] = ()
+    ) -> None:
         self.contraction, algebra = contraction, contraction.algebra
         self.draft = draft = Draft(contraction.sizes)
         self.values: list[Value]
@@ -108,6 +137,7 @@ class Sweep:
                 for labels in contraction.inputs
             ]
         self.captured = [draft.array((), dtype) for dtype in algebra.captured]
+        self.extra = [tuple([draft.array(labels, d) for d in algebra.dtypes]) for labels in extra]
         self._arity = len(draft.buffers)
 
     def arguments(self, values: Sequence[Value]) -> list[View]:
@@ -117,6 +147,9 @@ class Sweep:
     def multiply(self, values: Sequence[Value], kept: Labels, summed: Labels) -> Value:
         reducer = reducer_for(self.contraction.algebra, len(values), bool(summed))
         return self.draft.fold(reducer, self.arguments(values), kept, summed)
+
+    def copy(self, value: Value) -> Value:
+        return self.multiply([value], value[0].labels, ())
 
     def forward(self) -> Value:
         for step in self.contraction.steps:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,9 +15,6 @@ from contract.order import Optimize
 from contract.planning import naming
 from contract.plans import Job, Plan, prepare
 from contract.subscripts import Name, split
-from contract.sweeps import decode as decoding
-from contract.sweeps import marginals as marginalising
-from contract.sweeps import sample as sampling
 from semiring.algebra import specialise
 from semiring.builtins import LOG
 from semiring.definition import Semiring
@@ -123,7 +119,8 @@ def _decode(plan: Plan, operands: Operands, captured: Parts) -> Any:
     shape = plan.equation.output_shape
     if plan.is_empty:
         return plan.zeros(shape), _no_indices(plan, shape)
-    value, indices = decoding.decode(plan.contraction, operands, captured)
+    with naming(plan.request.subscripts):
+        value, indices = plan.tiling.decode(operands, captured)
     alive = (value == value) & (value != plan.contraction.algebra.zero[0])
     return plan.result((value,)), per_label(plan, indices, alive, shape)
 
@@ -132,23 +129,26 @@ def _marginals(plan: Plan, operands: Operands, captured: Parts) -> Any:
     if plan.is_empty:
         return tuple(map(plan.zeros, plan.equation.shapes))
     algebra, restored = plan.contraction.algebra, plan.equation.restored
+    with naming(plan.request.subscripts):
+        found = plan.tiling.marginals(operands, captured)
     return tuple(
         algebra.result([restored(i, part, zero) for part, zero in zip(parts, algebra.zero)])
-        for i, parts in enumerate(marginalising.marginals(plan.contraction, operands, captured))
+        for i, parts in enumerate(found)
     )
 
 
 @functools.lru_cache(maxsize=64)
 def _sampler(draws: tuple[int, ...]) -> Job:
     def job(plan: Plan, operands: Operands, captured: Parts, key: Any) -> Any:
-        contraction, shape = plan.contraction, draws + plan.equation.output_shape
+        tiling, shape = plan.tiling, draws + plan.equation.output_shape
         if plan.is_empty:
             return _no_indices(plan, shape)
-        if contraction.algebra.is_plus_times:
-            algebra, _ = specialise(LOG, contraction.algebra.dtypes)
+        if plan.contraction.algebra.is_plus_times:
+            algebra, _ = specialise(LOG, plan.contraction.algebra.dtypes)
             operands = jax.tree.map(lambda x: jnp.log(x.astype(algebra.dtypes[0])), operands)
-            contraction = replace(contraction, algebra=algebra)
-        value, indices = sampling.sample(contraction, operands, captured, key, draws)
+            tiling = tiling.converted(algebra)
+        with naming(plan.request.subscripts):
+            value, indices = tiling.sample(operands, captured, key, draws)
         return per_label(plan, indices, jnp.isfinite(value), shape)
 
     return job

@@ -13,8 +13,6 @@ from semiring.algebra import Algebra, Dtypes, as_parts
 from semiring.definition import Semiring
 from semiring.elements import Parts
 
-_PACK_FROM = 12
-"""With this many NumPy operands, one transfer of them all beats a transfer of each."""
 _PYTHON_SCALARS = (int, float, complex)
 _WEAK = {"i": 0, "u": 0, "f": 0.0, "c": 0j}
 
@@ -106,7 +104,7 @@ def _canonical(dtype: Any, position: int) -> np.dtype:
 
 def for_transfer(arrays: list[Any], may_pack: bool) -> Any:
     """The accepted operands as arguments for a jitted function."""
-    if may_pack and len(arrays) >= _PACK_FROM and all(type(x) is np.ndarray for x in arrays):
+    if may_pack and all(type(x) is np.ndarray for x in arrays):
         try:
             return Packed(narrow(np.concatenate(arrays, axis=None), 0))
         except ValueError:

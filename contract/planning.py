@@ -16,7 +16,8 @@ from contract.operands import Form
 from contract.order import find_order
 from contract.program import Labels
 from contract.steps import make_steps
-from contract.subscripts import Subscripts
+from contract.subscripts import Name, Subscripts
+from contract.tiles.limits import Limit, frozen_tile
 from semiring.algebra import specialise, state_of
 from semiring.definition import Semiring
 from semiring.elements import Parts
@@ -29,8 +30,8 @@ class Request(NamedTuple):
     forms: tuple[Form, ...]
     semiring: Semiring
     optimize: Hashable
-    max_bytes: int | None
-    tile: tuple[tuple[Any, Any], ...] | None
+    limit: Limit | None
+    tile: tuple[tuple[Name, int], ...]
     backend: str
     state: Hashable
 
@@ -43,8 +44,13 @@ def make_request(
     max_bytes: int | None,
     tile: Any,
 ) -> Request:
-    tile = None if tile is None else tuple(dict(tile).items())
-    options = _frozen(optimize), max_bytes, tile, current_backend(), state_of(ring)
+    limit: Limit | None = None
+    cuts: tuple[tuple[Name, int], ...] = ()
+    if max_bytes is not None or tile is not None:
+        with naming(subscripts):
+            limit = None if max_bytes is None else Limit.of(max_bytes)
+            cuts = () if tile is None else frozen_tile(tile)
+    options = _frozen(optimize), limit, cuts, current_backend(), state_of(ring)
     return Request(subscripts, forms, ring, *options)
 
 

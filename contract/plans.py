@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from contract import operands as intake
-from contract import report
+from contract import plotting, report
 from contract.contraction import Operands
+from contract.errors import PlanError
 from contract.explicit import with_auto_axes
 from contract.operands import Packed
 from contract.planning import Request, design, make_request, naming
-from contract.subscripts import Subscripts
+from contract.subscripts import Name, Subscripts
+from contract.tiles import Limit, Tiling, footprint
+from contract.tiles.limits import numbered
 from semiring.algebra import state_of
 from semiring.elements import Parts
 from semiring.registry import get
@@ -34,12 +37,14 @@ class Plan:
         self.request = request
         with naming(request.subscripts):
             self.equation, self.contraction, self.captured = design(request)
+            tile = numbered(request.tile, self.equation)
+        limit = request.limit or Limit.of(None)
+        self.tiling = Tiling(self.contraction, limit, tile, self._copied_bytes())
         self.is_empty = 0 in self.equation.sizes
         """Whether there are no terms at all, so that no step runs."""
         uniform = len({types for _, types in request.forms}) == 1
-        self._may_pack = uniform and not any(
-            map(self.equation.has_diagonal, range(len(request.forms)))
-        )
+        diagonals = map(self.equation.has_diagonal, range(len(request.forms)))
+        self._may_pack = uniform and self.contraction.is_packable and not any(diagonals)
         self._compiled: dict[Job, Callable[..., Any]] = {}
 
     def __call__(self, *operands: Any) -> Any:
@@ -56,22 +61,59 @@ class Plan:
     @functools.cached_property
     def steps(self) -> tuple[report.StepReport, ...]:
         """Each step's `equation`, `operations`, `bytes`, `kernel` and `reason`."""
-        return () if self.is_empty else report.steps(self.equation, self.contraction)
+        return () if self.is_empty else report.steps(self.equation, self.tiling)
 
     @property
     def operations(self) -> int:
         """How many times `add` and `mul` are applied in all."""
         return sum(step.operations for step in self.steps)
 
-    @functools.cached_property
+    @property
     def peak_bytes(self) -> int:
-        """The most memory that intermediate results take at once."""
-        return 0 if self.is_empty else report.peak_bytes(self.contraction)
+        """The most memory that temporaries take at once."""
+        return 0 if self.is_empty else self.tiling.peak_bytes
+
+    @property
+    def tile(self) -> dict[Name, int]:
+        """The extent of a block along each label that some step runs in blocks."""
+        cuts = [] if self.is_empty else [c for s in self.tiling.stages for c in s.tile.items()]
+        least = dict(sorted(cuts, key=lambda cut: (cut[0], -cut[1])))
+        return {self.equation.names[label]: extent for label, extent in least.items()}
+
+    @functools.cached_property
+    def refusal(self) -> str | None:
+        """Why `einsum` refuses this contraction, or None. Calling the plan runs it regardless."""
+        return None if self.is_empty else self.tiling.refusal
+
+    def check(self) -> None:
+        """Raise the `refusal` as a `PlanError`."""
+        if self.refusal:
+            with naming(self.request.subscripts):
+                raise PlanError(
+                    f"{self.refusal} To run it regardless, make a `plan` and call that."
+                    if not self.exceeds_max_bytes
+                    else self.refusal
+                )
+
+    @property
+    def exceeds_max_bytes(self) -> bool:
+        """Whether no tiles were found that meet a limit which the user set."""
+        return self.tiling.limit.is_given and self.peak_bytes > self.tiling.limit.bytes
 
     def __str__(self) -> str:
         return report.text(self)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return report.html(self)
+
+    def plot(self, axes: Any = None) -> Any:
+        """Draw each step's operations and bytes with matplotlib, and return the figure.
+
+        `axes` is a pair of matplotlib axes to draw on. By default they are made.
+        """
+        return plotting.draw(self, axes)
 
     def execute(self, job: Job, arrays: list[Any], *arguments: Any) -> Any:
         """Run `job` on accepted operands, compiling it the first time."""
@@ -111,6 +153,26 @@ class Plan:
         algebra = self.contraction.algebra
         return algebra.result([jnp.full(shape, part) for part in algebra.zero])
 
+    def _copied_bytes(self) -> int:
+        """Operands that are converted or indexed, and a result that is converted, are copies."""
+        own, algebra = self.contraction, self.contraction.algebra
+
+        @functools.cache
+        def is_converted(types: Any) -> bool:
+            if isinstance(types[0], str):
+                return tuple(dtype for dtype, _ in types[1:]) != algebra.dtypes
+            stored = jax.dtypes.canonicalize_dtype(types[0])
+            return algebra.semiring.lift is not None or (stored,) != algebra.dtypes
+
+        copies = [
+            labels
+            for i, (labels, (_, types)) in enumerate(zip(own.inputs, self.request.forms))
+            if is_converted(types) or self.equation.has_diagonal(i)
+        ]
+        return footprint.held(
+            own, *copies, *[own.output] * (algebra.dtypes != algebra.result_dtypes)
+        )
+
     def _check_shapes(self, shapes: list[tuple[int, ...]]) -> None:
         planned = self.equation.shapes
         if len(shapes) != len(planned):
@@ -128,7 +190,7 @@ class Plan:
 def value(plan: Plan, operands: Operands, captured: Parts) -> Any:
     if plan.is_empty:
         return plan.zeros(plan.equation.output_shape)
-    return plan.result(plan.contraction.value(operands, captured))
+    return plan.result(plan.tiling.value(operands, captured))
 
 
 def prepare(

@@ -27,13 +27,15 @@ def einsum(
             output's labels last. Labels in lists are ints or strings, as many as you like.
         semiring: A `Semiring` or a registered name.
         optimize: How to order the steps: "auto", a name from opt_einsum, an optimiser, or a path.
-        max_bytes: A limit on temporary memory, met by choosing tiles.
+        max_bytes: A limit on temporary memory, met by choosing tiles. By default it is half of the
+            device's memory.
         tile: Labels to run in blocks, with the size of a block.
 
     >>> einsum("ij,j->i", [[0.0, 1.0], [2.0, 0.0]], [5.0, 3.0], semiring="max_plus")
     Array([5., 7.], dtype=float32)
     """
     planned, arrays = prepare(*split(arguments), semiring, optimize, max_bytes, tile)
+    planned.check()
     return planned.execute(value, arrays)
 
 
@@ -46,10 +48,15 @@ def plan(
 ) -> Plan:
     """The `Plan` that `einsum` would run. Operands may be `jax.ShapeDtypeStruct`s.
 
+    Unlike `einsum`, it accepts any amount of work and any size beyond the default memory limit.
+
     >>> plan("ij,jk->ik", [[0.0, 1.0]], [[2.0], [3.0]], semiring="min_plus").operations
     3
     """
-    return prepare(*split(arguments), semiring, optimize, max_bytes, tile)[0]
+    planned = prepare(*split(arguments), semiring, optimize, max_bytes, tile)[0]
+    if planned.exceeds_max_bytes:
+        planned.check()
+    return planned
 
 
 def matmul(a: Any, b: Any, *, semiring: Semiring | str = "plus_times") -> Any:

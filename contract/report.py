@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING, NamedTuple
 
-from contract.arena import lay_out
-from contract.contraction import Contraction, Sweep
 from contract.equation import Equation
+from contract.figures import count
 from contract.lowering import kernel_name, why_plain
-from contract.program import Fold, Program
 from contract.steps import Step
 from contract.subscripts import spell
+from contract.tiles.limits import blocks as count_blocks
+from contract.tiles.tiling import Tiling, operations
+from semiring.display import html_table
 
 if TYPE_CHECKING:
     from contract.plans import Plan
 
 _ROWS = 24
+_STAGES = 4
 
 
 class StepReport(NamedTuple):
@@ -23,47 +26,37 @@ class StepReport(NamedTuple):
     operations: int
     """Applications of `add` and `mul`."""
     bytes: int
-    """The size of the step's result."""
+    """The size of the step's result, or of one block of it."""
     kernel: str
     reason: str | None
     """Why it takes the plain lowering, if it does."""
 
 
-def _program(contraction: Contraction) -> Program:
-    sweep = Sweep(contraction, packed=False)
-    return sweep.program(sweep.forward())
-
-
-def peak_bytes(contraction: Contraction) -> int:
-    return lay_out(_program(contraction).expanded())[1]
-
-
-def steps(equation: Equation, contraction: Contraction) -> tuple[StepReport, ...]:
-    program = _program(contraction)
-    reason = None if contraction.uses_dot else why_plain(program)
+def steps(equation: Equation, tiling: Tiling) -> tuple[StepReport, ...]:
+    contraction = tiling.contraction
+    reason = None if contraction.uses_dot else why_plain(contraction.program)
     itemsize = sum(dtype.itemsize for dtype in contraction.algebra.dtypes)
+    blocks = {
+        position: (block, own)
+        for stage in tiling.stages
+        for block in [stage.group.resized(stage.tile)]
+        for own, position in enumerate(stage.positions)
+    }
 
-    def report(step: Step, fold: Fold) -> StepReport:
+    def report(position: int, step: Step) -> StepReport:
         *inputs, kept = (
             tuple(equation.names[k] for k in each) for each in (*step.inputs, step.kept)
         )
-        outputs, depth = contraction.extent(step.kept), contraction.extent(step.summed)
+        block, own = blocks.get(position, (contraction, position))
         if contraction.uses_dot:
             kernel = "XLA dot" if len(inputs) == 2 else "XLA sum"
         else:
-            kernel = "plain XLA" if reason else kernel_name(program, fold)
-        operations = outputs * (len(inputs) * depth - 1)
-        return StepReport(spell(inputs, kept), operations, outputs * itemsize, kernel, reason)
+            kernel = "plain XLA" if reason else kernel_name(block.program, block.program.folds[own])
+        work = operations(contraction, position, tiling.step_tiles[position])
+        nbytes = block.extent(step.kept) * itemsize
+        return StepReport(spell(inputs, kept), work, nbytes, kernel, reason)
 
-    return tuple(map(report, contraction.steps, program.folds))
-
-
-def count(number: int, unit: str = "") -> str:
-    """A figure in three digits, such as "1.07 G" or "4.19 MB"."""
-    for power, prefix in enumerate(("", "k", "M", "G", "T", "P", "E")):
-        if number < 999.5 * 1000**power:
-            return f"{number / 1000**power:.3g} {prefix}{unit}".rstrip()
-    return f"2^{number.bit_length() - 1} {unit}".rstrip()
+    return tuple(itertools.starmap(report, enumerate(contraction.steps)))
 
 
 def summary(plan: Plan) -> list[str]:
@@ -72,8 +65,17 @@ def summary(plan: Plan) -> list[str]:
     lines = [
         f'einsum "{plan.request.subscripts}" in {algebra}',
         f"{n} step{'s' * (n != 1)}, {count(plan.operations)} operations, "
-        f"{count(plan.peak_bytes, 'B')} of intermediates at the peak",
+        f"{count(plan.peak_bytes, 'B')} of temporaries at the peak",
     ]
+    tiled = [] if plan.is_empty else [stage for stage in plan.tiling.stages if stage.tile]
+    for stage in tiled[:_STAGES]:
+        tile = {plan.equation.names[label]: extent for label, extent in stage.tile.items()}
+        which = f" for {len(stage.positions)} of the steps" * (len(stage.positions) < n)
+        lines.append(f"tile={tile}{which}: {count_blocks(stage.group.sizes, stage.tile)} blocks")
+    if len(tiled) > _STAGES:
+        lines.append(f"and {len(tiled) - _STAGES} more tiles, whose labels are in `tile`")
+    if plan.refusal:
+        lines.append(f"einsum refuses this, since {plan.refusal}")
     if len(plan.equation.shapes) > 2 and not algebra.commutes:
         lines.append(
             "Operands go left to right, since mul is not known to commute. "
@@ -101,6 +103,16 @@ def text(plan: Plan) -> str:
     lines = [
         "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows
     ]
-    hidden = len(plan.steps) - len(rows) + 1
-    footer = [f"and {hidden} cheaper steps, which are in `steps`"] * (hidden > 0)
-    return "\n".join([*summary(plan), *lines, *footer])
+    return "\n".join([*summary(plan), *lines, *_left_out(plan)])
+
+
+def html(plan: Plan) -> str:
+    note = [f"The {_ROWS} costliest steps are shown. All are in `steps`."] * (
+        len(plan.steps) > _ROWS
+    )
+    return html_table([*summary(plan), *note], table(plan))
+
+
+def _left_out(plan: Plan) -> list[str]:
+    hidden = len(plan.steps) - _ROWS
+    return [f"and {hidden} cheaper steps, which are in `steps`"] * (hidden > 0)

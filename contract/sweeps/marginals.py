@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from contract.contraction import Contraction, Operands, Sweep, Value
 from contract.operands import Packed
+from contract.program import Program, View
 from contract.steps import make_steps
 from semiring.elements import Parts
 
@@ -16,6 +17,21 @@ def marginals(contraction: Contraction, operands: Operands, captured: Parts = ()
     if not contraction.algebra.commutes:
         return [_in_order(contraction, i).value(operands, captured) for i in range(count)]
     sweep = Sweep(contraction, packed=isinstance(operands, Packed))
+    arrays = sweep.run(_inside_outside(sweep), operands, captured)
+    parts = len(contraction.algebra.dtypes)
+    return [tuple(arrays[i : i + parts]) for i in range(0, len(arrays), parts)]
+
+
+def programs(contraction: Contraction) -> list[Program]:
+    """What `marginals` runs."""
+    if not contraction.algebra.commutes:
+        return [_in_order(contraction, i).program for i in range(len(contraction.inputs))]
+    sweep = Sweep(contraction, packed=False)
+    return [sweep.program(_inside_outside(sweep))]
+
+
+def _inside_outside(sweep: Sweep) -> list[View]:
+    contraction, count = sweep.contraction, len(sweep.values)
     for step in contraction.steps[:-1]:
         sources = [sweep.values[i] for i in step.sources]
         sweep.values.append(sweep.multiply(sources, step.kept, step.summed))
@@ -35,13 +51,11 @@ def marginals(contraction: Contraction, operands: Operands, captured: Parts = ()
             summed = tuple([label for label in labels if label not in own])
             outside[source] = [sweep.multiply(factors, kept, summed)]
 
-    results = [
+    return [
         view
         for i, labels in enumerate(contraction.inputs)
         for view in sweep.multiply([sweep.values[i], *outside[i]], labels, ())
     ]
-    arrays, parts = sweep.run(results, operands, captured), len(contraction.algebra.dtypes)
-    return [tuple(arrays[i : i + parts]) for i in range(0, len(arrays), parts)]
 
 
 def _in_order(contraction: Contraction, operand: int) -> Contraction:

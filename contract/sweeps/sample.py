@@ -21,10 +21,16 @@ from semiring.elements import Parts
 
 _MOST_WEIGHTS = 1 << 21
 """How many terms' weights are held at once, if there are fewer walkers than that."""
+_BYTES_PER_WEIGHT = 64
 
 
 def sample(
-    contraction: Contraction, operands: Operands, captured: Parts, key: Any, shape: tuple[int, ...]
+    contraction: Contraction,
+    operands: Operands,
+    captured: Parts,
+    key: Any,
+    shape: tuple[int, ...],
+    spare_bytes: float,
 ) -> tuple[jax.Array, jax.Array]:
     """The value, and draws with the axes (`contraction.summed`, *shape, *output).
 
@@ -37,7 +43,7 @@ def sample(
     walkers = jnp.tile(jnp.arange(value.size, dtype=INDEX), math.prod(shape))
     choices = jnp.pad(walkers[None], ((0, len(steps)), (0, 0)))
     depths = np.array([contraction.extent(step.summed) for step in steps], INDEX)
-    width = _width(depths, walkers.size)
+    width = _width(depths, walkers.size, min(_MOST_WEIGHTS, spare_bytes / _BYTES_PER_WEIGHT))
 
     def back(choices: Any, step: Any) -> tuple[Any, None]:
         row, step_key, depth, is_pair, sides = step
@@ -98,9 +104,9 @@ def _forward(
     return value, entries, views
 
 
-def _width(depths: np.ndarray, walkers: int) -> int:
+def _width(depths: np.ndarray, walkers: int, most: float) -> int:
     """How many terms to weigh at a time, trading wasted weights against passes of the loop."""
-    widths = [w for w in (2, 4, 8, 16, 32, 64, 256) if w == 2 or w * walkers <= _MOST_WEIGHTS]
+    widths = [w for w in (2, 4, 8, 16, 32, 64, 256) if w == 2 or w * walkers <= most]
     return min(widths, key=lambda w: int(np.sum(-(-depths // w))) * ((w + 8) * walkers + 500))
 
 
