@@ -1,6 +1,6 @@
 """The comparisons behind pruning, and the margins that keep them safe under rounding.
 
-Where a term is a float sum, each column is *levelled* by taking its best entry out, so that a
+Where a term is a float sum, each column is *levelled* by taking an offset out, so that a
 column that is low as a whole does not hold the bar down for its panel. That subtraction rounds,
 so a bound is moved up and a bar down by more than all the roundings together. A skipped term is
 then no better than its output in exact arithmetic, and so none after rounding.
@@ -49,9 +49,11 @@ class Order:
     def worst_lane(self, vector: Value) -> Value:
         return _across_lanes(self.worse, vector)
 
-    def offset(self, peak: Value) -> Value:
-        """What to take out of columns with these best entries."""
-        return (abs(peak) < _LARGEST_OFFSET).select(peak, 0) if self.levels else peak
+    def offset(self, total: Value, count: int) -> Value:
+        """What to take out of columns, given the sum of `count` of each one's good entries."""
+        if not self.levels:
+            return total.like(0)
+        return (abs(total) < _LARGEST_OFFSET).select(total * (1 / count), 0)
 
     def level(self, entry: Value, offset: Value) -> Value:
         return entry - offset if self.levels else entry

@@ -6,58 +6,65 @@ import functools
 
 import numpy as np
 
-from contract.kernels.builder import Function, Value
-from contract.kernels.memory import CONTIGUOUS, Lanes, Pointer
+from contract.kernels.builder import BOOL, I64, Function, Value
+from contract.kernels.memory import CONTIGUOUS, Lanes, Pointer, stack
 
 SQUARE = 8
 """Both extents of a copy are multiples of this."""
-_BAND = 64
+MOST_COLUMNS = 2048
+_BAND = 16
 
 
 def copy(
     source: Pointer,
     rows: tuple[Pointer, Value],
-    columns: tuple[Pointer, Value | int],
+    columns: tuple[Pointer, Value],
     target: Pointer,
     pitch: Value | int,
+    width: Value | int,
 ) -> None:
-    """`target[r * pitch + c] = source[row offset r + column offset c]`, given tables and counts."""
+    """Copy into consecutive panels of `width` columns, whose rows are `pitch` apart.
+
+    `rows` and `columns` are each a table of offsets into `source`, and its length.
+    """
     routine = _routine(source.dtype.itemsize)
     source.function.routines[routine.name] = routine
-    arguments = [source.address, rows[0].address, rows[1], columns[0].address, columns[1]]
-    source.function.call(routine.name, [*arguments, target.address, pitch])
+    arguments = [source.address, target.address, rows[0].address, columns[0].address]
+    source.function.call(routine.name, [*arguments, rows[1], columns[1], pitch, width])
 
 
 @functools.cache
 def _routine(itemsize: int) -> Function:
-    function = Function(f"semiring_copy{itemsize}", 7)
+    function = Function(f"semiring_copy{itemsize}", 8)
     dtype = np.dtype(f"f{itemsize}" if itemsize >= 4 else f"u{itemsize}")
-    source, target = (Pointer.to(function.args[i], dtype) for i in (0, 5))
-    row_at, column_at = (Pointer.to(function.args[i]) for i in (1, 3))
-    rows, columns, pitch = (function.args[i] for i in (2, 4, 6))
+    source, target = (Pointer.to(address, dtype) for address in function.args[:2])
+    row_at, column_at = map(Pointer.to, function.args[2:4])
+    rows, columns, pitch, width = function.args[4:]
+    places = stack(function, I64, MOST_COLUMNS // SQUARE)
+    in_runs = function.variable(function.constant(True, BOOL))
+    with function.loop(0, columns, SQUARE) as c:
+        places[c // SQUARE] = c // width * (rows * pitch) + c % width
+        in_runs.set(in_runs.get() & Lanes.at(column_at + c, SQUARE).mode.equals(CONTIGUOUS))
 
-    def is_run(table: Pointer) -> Value:
-        return Lanes.at(table, SQUARE).mode.equals(CONTIGUOUS)
+    with function.when(in_runs.get()):
+        with function.loop(0, rows) as r:
+            start, row = source + row_at[r], target + r * pitch
+            with function.loop(0, columns // SQUARE) as c:
+                (row + places[c]).store((start + column_at[c * SQUARE]).load(SQUARE))
+        function.leave(0)
 
-    with function.loop(0, rows, _BAND) as top:
-        bottom = rows.min(top + _BAND)
-        with function.loop(0, columns, _BAND) as left, function.loop(top, bottom, SQUARE) as r:
-            is_transposed = is_run(row_at + r)
-            with function.loop(left, columns.min(left + _BAND), SQUARE) as c:
-                corner = target + (r * pitch + c)
-                with function.either(is_run(column_at + c)) as otherwise:
-                    start = source + column_at[c]
-                    for i in range(SQUARE):
-                        (corner + pitch * i).store((start + row_at[r + i]).load(SQUARE))
-                    otherwise()
-                    with function.either(is_transposed) as otherwise:
-                        start = source + row_at[r]
-                        vectors = [(start + column_at[c + i]).load(SQUARE) for i in range(SQUARE)]
-                        for i, vector in enumerate(_transposed(vectors)):
-                            (corner + pitch * i).store(vector)
-                        otherwise()
-                        with function.loop(0, SQUARE) as y, function.loop(0, SQUARE) as x:
-                            corner[y * pitch + x] = source[row_at[r + y] + column_at[c + x]]
+    with function.loop(0, columns, _BAND) as left, function.loop(0, rows, SQUARE) as r:
+        is_transposed = Lanes.at(row_at + r, SQUARE).mode.equals(CONTIGUOUS)
+        with function.loop(left, columns.min(left + _BAND), SQUARE) as c:
+            corner = target + (r * pitch + places[c // SQUARE])
+            with function.either(is_transposed) as otherwise:
+                start = source + row_at[r]
+                vectors = [(start + column_at[c + i]).load(SQUARE) for i in range(SQUARE)]
+                for i, vector in enumerate(_transposed(vectors)):
+                    (corner + pitch * i).store(vector)
+                otherwise()
+                with function.loop(0, SQUARE) as y, function.loop(0, SQUARE) as x:
+                    corner[y * pitch + x] = source[row_at[r + y] + column_at[c + x]]
     return function
 
 

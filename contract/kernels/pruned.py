@@ -31,6 +31,9 @@ CHUNK = 1024
 GRAIN = 64
 """A chunk is padded to a multiple of this with repeats of its last term, which cannot win again."""
 _SAMPLE = 32
+_STRETCHES = 16
+"""A column's offset is the mean of this many peaks. One peak is too noisy, and a plain mean
+would follow the large negative numbers that stand for masks."""
 _TERM = np.dtype("uint16")
 _POSITIONS = [[*(bit for bit in range(8) if mask >> bit & 1), *[0] * 8][:8] for mask in range(256)]
 
@@ -88,18 +91,10 @@ class Pruner:
         block, function = self.block, self.function
         self.first, self.depth = first, (terms + (GRAIN - 1)) & -GRAIN
         a, b = (reads(block.reducer, (node,))[0] for node in self.nodes)
-        copy(
-            starts[a],
-            (block.row_at[a], (block.rows + 7) & -8),
-            (block.term_at[a], self.depth),
-            self.left,
-            self.pitch,
-        )
+        rows, columns = (block.row_at[a], (block.rows + 7) & -8), (block.column_at[b], block.padded_columns)
+        copy(starts[a], rows, (block.term_at[a], self.depth), self.left, self.pitch, self.depth)
+        copy(starts[b], (block.term_at[b], self.depth), columns, self.right, self.width, self.width)
         with function.loop(0, block.columns, self.width) as column:
-            columns = block.column_at[b] + column, self.width
-            copy(
-                starts[b], (block.term_at[b], self.depth), columns, self._panel(column), self.width
-            )
             self._survey_panel(column)
         with function.loop(0, self.depth) as k:
             self.typical[k] = self.order.worst_lane(
@@ -162,12 +157,16 @@ class Pruner:
         """Find each column's offset, then each term's bound, and add to what is typical of it."""
         function, order, lanes, panel = self.function, self.order, self.lanes, self._panel(column)
         hoist, check = self._hoister(1)
-        peaks = State([function.constant(order.worst, self.dtype, lanes)] * (self.width // lanes))
-        with function.loop(0, self.depth) as k:
-            values = map(hoist, self._vectors(panel + k * self.width, self.width))
-            peaks.set([order.better(x, peak) for x, peak in zip(values, peaks.get())])
+        count, stretch = self.width // lanes, self.depth // _STRETCHES
+        totals = State([function.constant(0, self.dtype, lanes)] * count)
+        with function.loop(0, self.depth, stretch) as start:
+            peaks = State([function.constant(order.worst, self.dtype, lanes)] * count)
+            with function.loop(start, start + stretch) as k:
+                values = map(hoist, self._vectors(panel + k * self.width, self.width))
+                peaks.set([order.better(x, peak) for x, peak in zip(values, peaks.get())])
+            totals.set([total + peak for total, peak in zip(totals.get(), peaks.get())])
         check()
-        offsets = [order.offset(peak) for peak in peaks.get()]
+        offsets = [order.offset(total, _STRETCHES) for total in totals.get()]
         for at, offset in zip(self._vectors(self.offsets + column, self.width), offsets):
             at.store(offset)
         with function.loop(0, self.depth) as k:
@@ -186,7 +185,7 @@ class Pruner:
             self.arithmetic.identity(lanes),
             np.dtype(f"int{8 * self.dtype.itemsize}"),
         )
-        groups = (self.depth > 640).select(function.constant(GRAIN), GRAIN // 2)
+        groups = ((self.depth > 640) & self.first.equals(0)).select(function.constant(GRAIN), GRAIN // 2)
         step = min(2 * lanes, GRAIN // 2)
         hoist, check = self._hoister(0)
         with function.loop(0, groups, step) as group:
@@ -260,22 +259,29 @@ class Pruner:
         return count + self.seed_counts[row]
 
     def _scan(self, entries: Pointer, bounds: Pointer, limit: Value) -> Value:
-        """List the terms whose bound beats `limit`, without a branch, and return their number."""
+        """List the terms whose bound beats `limit`, without a branch, and return their number.
+
+        The masks come first, in a loop of their own. On a host that forbids a load to pass a store
+        of unknown address, one loop would wait for each comparison in turn.
+        """
         function, lanes = self.function, max(self.lanes, 8)
+        masks = stack(function, np.dtype(f"uint{lanes}"), CHUNK // lanes)
+        with function.loop(0, self.depth // GRAIN) as word:
+            for i in range(GRAIN // lanes):
+                pair = ((x + (word * GRAIN + i * lanes)).load(lanes) for x in (entries, bounds))
+                (bound,) = self.arithmetic.evaluate((self.term,), dict(zip(self.nodes, pair)), lanes)
+                mask = self.order.beats(bound, limit).bits().resize(masks.dtype)
+                masks[word * (GRAIN // lanes) + i] = mask
+
         positions = constants(function, "positions", np.array(_POSITIONS, _TERM))
         end, base = function.variable(0), function.variable(function.constant(0, _TERM, 8))
-        with function.loop(0, self.depth, 32) as k:
-            for at in range(0, 32, lanes):
-                known = dict(
-                    zip(self.nodes, ((x + (k + at)).load(lanes) for x in (entries, bounds)))
-                )
-                (bound,) = self.arithmetic.evaluate((self.term,), known, lanes)
-                mask = self.order.beats(bound, limit).bits()
-                for shift in range(0, lanes, 8):
-                    byte = (mask >> shift) & 255
-                    (self.survivors + end.get()).store((positions + byte * 8).load(8) + base.get())
-                    end.set(end.get() + byte.intrinsic("ctpop"))
-                    base.set(base.get() + 8)
+        with function.loop(0, self.depth // GRAIN) as word:
+            mask = Pointer.to(masks.address)[word]
+            for shift in range(0, GRAIN, 8):
+                byte = (mask >> shift) & 255
+                (self.survivors + end.get()).store((positions + byte * 8).load(8) + base.get())
+                end.set(end.get() + byte.intrinsic("ctpop"))
+                base.set(base.get() + 8)
         return end.get()
 
     def _absorb_in_order(self, entries: Pointer, panel: Pointer, at: Value, count: Value) -> None:
