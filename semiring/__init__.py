@@ -11,12 +11,18 @@ from semiring.builtins import (
     PLUS_TIMES,
     XOR_AND,
 )
+from semiring.counts import counting
 from semiring.definition import Semiring
+from semiring.expectation import EXPECTATION
+from semiring.laws import check_laws
+from semiring.ranked import top_k
 from semiring.recognition import ReductionKind
 from semiring.registry import get, names, register
+from semiring.residues import modular
 
 __all__ = [
     "BOOLEAN",
+    "EXPECTATION",
     "LOG",
     "MAX_MIN",
     "MAX_PLUS",
@@ -27,7 +33,11 @@ __all__ = [
     "XOR_AND",
     "ReductionKind",
     "Semiring",
+    "check_laws",
+    "counting",
     "get",
+    "modular",
     "names",
     "register",
+    "top_k",
 ]

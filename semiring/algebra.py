@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from semiring import elements
+from semiring.bindings import bindings
 from semiring.definition import Semiring
 from semiring.elements import Parts, highest, is_float, is_integer, lowest
-from semiring.expression import Expression, trace
-from semiring.operator import Operator, bindings, make_operator
+from semiring.expression import Expression, trace, walk
+from semiring.operator import Operator, make_operator
 from semiring.recognition import Known, ReductionKind, recognise, reduction_kind
 
 Dtypes = tuple[np.dtype, ...]
@@ -88,6 +89,8 @@ class Algebra:
     def commutes(self) -> bool:
         if self.semiring.commutative is not None:
             return self.semiring.commutative
+        if self.semiring.rules:
+            return self.semiring.rules.commutes(self.dtypes)
         n = len(self.dtypes)
 
         def swapped(*args: Any) -> Parts:
@@ -110,8 +113,25 @@ class Algebra:
         return self.adder.captured + self.multiplier.captured
 
     def add(self, a: Parts, b: Parts, captured: Parts = ()) -> Parts:
-        """`add` as the user wrote it, entry by entry."""
-        return self.adder(*a, *b, *captured[: len(self.adder.captured)])
+        """`add` entry by entry."""
+        captured = captured[: len(self.adder.captured)]
+        if not self._shields_zero:
+            return self.adder(*a, *b, *captured)
+        (x,), (y,), (zero,) = a, b, self.zero
+        either = (x == zero) | (y == zero)
+        (total,) = self.adder(jnp.where(either, 1, x), jnp.where(either, 1, y), *captured)
+        other = jnp.where(x == zero, y, x)
+        return (jnp.where(either, jnp.where(other == zero, zero, other), total),)
+
+    @functools.cached_property
+    def _shields_zero(self) -> bool:
+        """Whether to keep an infinite zero from a formula for `add`, such as a soft maximum.
+
+        Its arithmetic would make NaN of it, in the value or in the derivative.
+        """
+        if self.semiring.parts or self.known_add is not None or not np.isinf(self.zero[0]):
+            return False
+        return any(n.op in ("add", "sub", "mul", "div") for n in walk(self._traced(self.adder)))
 
     def mul(self, a: Parts, b: Parts, captured: Parts = ()) -> Parts:
         """`mul` entry by entry. Integers saturate; floats may give NaN for zero times infinity."""
@@ -119,12 +139,32 @@ class Algebra:
             return (elements.saturating_add(a[0], b[0], self.zero[0]),)
         return self.multiplier(*a, *b, *captured[len(self.adder.captured) :])
 
+    @functools.cached_property
+    def annihilates(self) -> bool:
+        """Whether a float product that is NaN, of factors that are not, is taken for zero."""
+        if self.semiring.parts or not is_float(self.dtypes[0]) or self.is_plus_times:
+            return False
+        if self.selects or self.known_add is Known.LOGADDEXP:
+            return True
+        if self.known_mul is Known.PLUS:
+            return bool(np.isinf(self.zero[0]))
+        return self.known_mul is Known.TIMES and self.zero[0] == 0
+
+    def annihilating_mul(self, a: Parts, b: Parts, captured: Parts = ()) -> Parts:
+        """`mul` for factors that are not NaN, with zero times infinity equal to zero."""
+        product = self.mul(a, b, captured)
+        if not self.annihilates:
+            return product
+        return (jnp.where(product[0] != product[0], self.zero[0], product[0]),)
+
     def outside(self, x: Any) -> jax.Array:
         """Where a float part holds NaN, or a value outside the semiring, which acts as NaN."""
         return ~(x >= 0) if self.is_max_times and self.zero[0] == 0 else x != x
 
     def convert(self, parts: Parts) -> Parts:
         """An operand's parts in the dtypes of the computation."""
+        if self.semiring.rules:
+            return self.semiring.rules.admit(parts, self.dtypes)
         return tuple(
             elements.convert(part, dtype, extended=extended)
             for part, dtype, extended in zip(parts, self.dtypes, self.extended)
@@ -150,7 +190,7 @@ class Algebra:
             parts.append(elements.held(value, dtype, bounded=self.is_lattice))
             if parts[-1] is None:
                 raise TypeError(
-                    f'{dtype} cannot hold {value}, the {role} of semiring "{ring.name}". '
+                    f"{dtype} cannot hold {value}, the {ring.describe(role)}. "
                     "Convert the operands to a signed integer or a float."
                 )
         return tuple(parts)
@@ -170,7 +210,7 @@ def as_parts(ring: Semiring, value: Any, what: str) -> Parts:
 
 def state_of(ring: Semiring) -> Hashable:
     """What a cache must know of `ring` beyond its identity."""
-    return jax.enable_x64.value, bindings(ring.add, ring.mul, ring.lift, ring.star)
+    return jax.enable_x64.value, bindings(*ring.functions)
 
 
 def specialise(ring: Semiring, dtypes: Dtypes) -> tuple[Algebra, Parts]:
@@ -193,7 +233,7 @@ def _specialise(ring: Semiring, dtypes: Dtypes) -> tuple[Algebra, Parts]:
     tried = []
     while dtypes not in tried:
         tried.append(dtypes)
-        wide = tuple(np.dtype("float32") if is_float(d) and d.itemsize < 4 else d for d in dtypes)
+        wide = tuple(map(elements.widened, dtypes))
         adder, add_captured = _operator(ring, "add", ring.add, wide)
         multiplier, mul_captured = _operator(ring, "mul", ring.mul, wide)
         algebra = Algebra(ring, wide, dtypes, adder, multiplier)
@@ -207,7 +247,7 @@ def _specialise(ring: Semiring, dtypes: Dtypes) -> tuple[Algebra, Parts]:
         if dtypes == tried[-1] and _takes_floats(algebra):
             dtypes = (np.dtype(jnp.result_type(float)),)
     if dtypes != tried[-1]:
-        raise TypeError(f'add and mul of semiring "{ring.name}" must return one dtype.')
+        raise TypeError(f"{ring.describe('add')} never settles on one dtype for its results.")
     if wide[0].kind == "c" and (algebra.selects or _is_log(ring)):
         raise TypeError(
             f'semiring "{ring.name}" compares its values, and complex numbers have no order. '
@@ -238,9 +278,11 @@ def _operator(
         return tuple(map(jnp.asarray, as_parts(ring, function(*pair), "its result")))
 
     try:
-        return make_operator(on_parts, dtypes * 2)
+        return make_operator(on_parts, dtypes * 2, ring.functions)
     except TypeError as error:
+        if ring.rules:
+            raise TypeError(f'semiring "{ring.name}": {error}') from error
         raise TypeError(
-            f'{role}= of semiring "{ring.name}" fails on {", ".join(d.name for d in dtypes)}. '
+            f"{ring.describe(role)} fails on {', '.join(d.name for d in dtypes)}. "
             f"Write it with jax.numpy, and with jnp.where in place of `if`. The cause: {error}"
         ) from error

@@ -2,20 +2,44 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from semiring.display import html_table
+from semiring.elements import Parts
 from semiring.expression import trace
 from semiring.recognition import ReductionKind, recognise, reduction_kind
 
 # An operator may be defined on only some dtypes, as `a | b` is.
 _PROBES = tuple(np.dtype(name) for name in ("float32", "int32", "bool"))
 _SHOWN = ("add", "mul", "zero", "one", "star", "lift", "commutative")
+
+
+class Rules(abc.ABC):
+    """The operators of one of the library's tuple-valued semirings, as methods.
+
+    The engine knows these classes, as it knows the recognised scalar operators.
+    """
+
+    @abc.abstractmethod
+    def admit(self, parts: Parts, dtypes: tuple[np.dtype, ...]) -> Parts:
+        """An operand's parts in `dtypes`, and in the normal form that the operators rely on."""
+
+    @abc.abstractmethod
+    def star(self, a: Parts) -> Parts: ...
+
+    def commutes(self, dtypes: tuple[np.dtype, ...]) -> bool:
+        return True
+
+    @property
+    def functions(self) -> tuple[Callable[..., Any] | None, ...]:
+        """The user's functions that the operators call."""
+        return ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,6 +70,8 @@ class Semiring:
     star: Callable[[Any], Any] | None = None
     lift: Callable[[Any], Any] | None = None
     commutative: bool | None = None
+    rules: Rules | None = field(default=None, init=False)
+    """Set by the library on its own tuple-valued semirings."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -61,12 +87,21 @@ class Semiring:
     def __repr__(self) -> str:
         return f"Semiring({self.name!r})"
 
+    def describe(self, role: str) -> str:
+        """One of its arguments, for an error message."""
+        return f'{role}= of semiring "{self.name}"'
+
     def _repr_html_(self) -> str:
         elements = f"tuples of {self.parts}" if self.parts else "scalars"
         summary = f"Elements are {elements}, and the reduction is {self.reduction.name}."
         given = {role: getattr(self, role) for role in _SHOWN}
         rows = [(role, _spell(value)) for role, value in given.items() if value is not None]
         return html_table([f'semiring "{self.name}"', summary], [("field", "value"), *rows])
+
+    @property
+    def functions(self) -> tuple[Callable[..., Any] | None, ...]:
+        """The functions whose variables decide what the semiring computes."""
+        return self.rules.functions if self.rules else (self.add, self.mul, self.lift, self.star)
 
     @functools.cached_property
     def parts(self) -> int | None:

@@ -20,6 +20,11 @@ def is_integer(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.integer))
 
 
+def widened(dtype: np.dtype) -> np.dtype:
+    """What `dtype` is computed in: float32 for a narrower float, and otherwise itself."""
+    return np.dtype("float32") if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
 def lowest(dtype: Any) -> Any:
     """The least value of a dtype: -inf, the most negative integer, 0 or False."""
     dtype = np.dtype(dtype)

@@ -13,9 +13,9 @@ from jax.extend.core import Literal
 
 _COMMUTATIVE = {"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"}
 _MIRRORED = {"lt": "gt", "le": "ge"}
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
-_CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
-_COPIES = {"copy", "copy_p", "convert_element_type", "broadcast_in_dim", "reshape", "squeeze"}
+CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
+CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
+_COPIES = {"copy", "pvary", "convert_element_type", "broadcast_in_dim", "reshape", "squeeze"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,11 @@ def inputs_of(roots: Iterable[Node]) -> list[int]:
     return sorted(n.params["index"] for n in walk(roots) if n.op == "input")
 
 
+def callee(equation: Any) -> Any:
+    """The jaxpr that one of `CALLS` or `CUSTOM_CALLS` runs."""
+    return equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
+
+
 def _constant(value: Any, aval: Any) -> Node:
     if isinstance(value, jax.core.Tracer):
         return node("a traced value", aval.dtype, identity=id(value))
@@ -93,9 +98,9 @@ def _inline(program: Any, args: Sequence[Node]) -> Expression:
 
 def _apply(equation: Any, args: list[Node]) -> Sequence[Node]:
     name, params = equation.primitive.name, equation.params
-    if name in _CALLS or name in _CUSTOM_CALLS:
-        results = _inline(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], args)
-        if name in _CALLS:
+    if name in CALLS or name in CUSTOM_CALLS:
+        results = _inline(callee(equation), args)
+        if name in CALLS:
             return results
         # The mark keeps a function with a derivative of its own from being taken for a plain one.
         return [node("custom_derivative", result.dtype, [result]) for result in results]

@@ -109,6 +109,18 @@ def _pow(node: Node, x: Value, _: Value) -> Value:
     return _power(x, int(exponent))
 
 
+def _high_product(a: Value, b: Value) -> Value:
+    bits, extend = 8 * a.dtype.itemsize, "sext" if a.dtype.kind == "i" else "zext"
+    wide = a.type.replace(f"i{bits}", f"i{2 * bits}")  # NumPy has no dtype for 128 bits
+
+    def emit(text: str) -> str:
+        return a.function.emit(text, a.dtype, a.lanes).name
+
+    x, y, shift = (emit(f"{extend} {value} to {wide}") for value in (a, b, a.like(bits)))
+    high = emit(f"lshr {wide} {emit(f'mul {wide} {x}, {y}')}, {shift}")
+    return a.function.emit(f"trunc {wide} {high} to {a.type}", a.dtype, a.lanes)
+
+
 def _clamp(low: Value, x: Value, high: Value) -> Value:
     return (low.differs(low) | high.differs(high)).select(low + high, high.min(low.max(x)))
 
@@ -123,6 +135,7 @@ TABLE: dict[str, Rule] = {
     "add_any": _plain(operator.add),
     "sub": _plain(operator.sub),
     "mul": _plain(operator.mul),
+    "mulhi": _plain(_high_product),
     "div": lambda _, a, b: _divide(a, b, remainder=False),
     "rem": lambda _, a, b: _divide(a, b, remainder=True),
     "neg": _plain(_negate),

@@ -2,11 +2,16 @@
 
 import functools
 
+from contract.reducers.bits import Parity, Reach
+from contract.reducers.composite import Insertion, Ties, WeightedMean, WithShortcut
 from contract.reducers.logsum import LogSum
 from contract.reducers.product import Generic, Product, Summation
 from contract.reducers.selection import Selection
 from semiring.algebra import Algebra
-from semiring.recognition import ReductionKind
+from semiring.composite import OverRanking
+from semiring.counts import Counting
+from semiring.expectation import Expectation
+from semiring.recognition import Known, ReductionKind
 
 
 @functools.lru_cache(maxsize=512)
@@ -15,8 +20,20 @@ def reducer_for(algebra: Algebra, arity: int, sums: bool) -> Product:
     if algebra.kind is ReductionKind.LOGSUMEXP:
         # The logsumexp of one term is that term.
         return LogSum(algebra, arity) if sums else Selection(algebra, arity)
+    if arity == 2 and algebra.dtypes[0].kind == "b" and algebra.known_mul is Known.MIN:
+        if algebra.known_add is Known.MAX:
+            return Reach(algebra, arity)
+        if algebra.known_add is Known.XOR:
+            return Parity(algebra, arity)
     if algebra.selects:
         return Selection(algebra, arity)
     if algebra.kind is ReductionKind.SUM:
         return Summation(algebra, arity)
+    rules = algebra.semiring.rules
+    if isinstance(rules, Expectation):
+        return WeightedMean(algebra, arity)
+    if isinstance(rules, OverRanking) and arity == 2 and not algebra.captured:
+        form = Ties if isinstance(rules, Counting) else Insertion
+        lifted = form(algebra, arity, base=rules.ranking(algebra.dtypes[0]).algebra)
+        return WithShortcut(algebra, arity, lifted=lifted)
     return Generic(algebra, arity)

@@ -112,6 +112,11 @@ class Generic(Product):
     def identity(self) -> Parts:
         return self.algebra.zero + (np.False_,) * self.tracks_nan
 
+    def product(self, inputs: Parts) -> Parts:
+        if self.arity == 2 and self.algebra.annihilates:
+            return self.algebra.annihilating_mul(inputs[:1], inputs[1:2], inputs[2:])
+        return super().product(inputs)
+
     def term(self, inputs: Parts, index: Any) -> Parts:
         return (*self.product(inputs), *([self.poisoned(inputs)] if self.tracks_nan else []))
 
@@ -124,7 +129,8 @@ class Generic(Product):
         if not self.tracks_nan:
             return state
         *parts, poisoned = state
+        # The other parts take zero's value, since theirs would depend on the order of the terms.
         return tuple(
-            jnp.where(poisoned, part.dtype.type(np.nan), part) if is_float(part.dtype) else part
-            for part in parts
+            jnp.where(poisoned, part.dtype.type(np.nan) if is_float(part.dtype) else zero, part)
+            for part, zero in zip(parts, self.algebra.zero)
         )

@@ -1,0 +1,125 @@
+"""Steps of the library's tuple-valued semirings, where they can beat calling `add` and `mul`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+
+from contract.reducers.base import Reducer
+from contract.reducers.product import Generic, Product
+from contract.reducers.selection import Selection
+from semiring.algebra import Algebra
+from semiring.composite import choose, spread_nan
+from semiring.elements import Parts
+from semiring.expectation import Expectation
+
+
+@dataclass(frozen=True)
+class WithShortcut(Generic):
+    """A generic step that first tries a form for operands which were plain arrays."""
+
+    lifted: Reducer | None = None
+
+    @property
+    def shortcut(self) -> Reducer | None:
+        return self.lifted
+
+
+@dataclass(frozen=True)
+class _OnLifted(Product):
+    """Two operands whose entries are one term each. `leader` multiplies and ranks their values."""
+
+    base: Algebra | None = None
+
+    @property
+    def leader(self) -> Selection:
+        assert self.base is not None
+        exact = Selection(self.base, 2)
+        return exact.shortcut if isinstance(exact.shortcut, Selection) else exact
+
+    @property
+    def shortcut(self) -> Reducer | None:
+        return None
+
+    def values(self, inputs: Parts) -> Parts:
+        return inputs[0], inputs[len(self.algebra.dtypes)]
+
+    def term(self, inputs: Parts, index: Any) -> Parts:
+        return self.absorb(self.identity, inputs, index)
+
+    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
+        return self.algebra.add(a, b)
+
+    def restored(self, value: Any, inputs: Parts) -> Any:
+        return self.leader.finish((value,), self.values(inputs))[0]
+
+
+@dataclass(frozen=True)
+class Ties(_OnLifted):
+    """Counting, where no count is above 1, so that a term adds 1 and nothing is multiplied."""
+
+    def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
+        (best, count), leader = state, self.leader
+        (value,) = leader.product(self.values(inputs))
+        wins = leader.beats(value, best)
+        reaches = value <= best if leader.minimises else value >= best
+        return jnp.where(wins, value, best), jnp.where(wins, 0, count) + reaches.astype(count.dtype)
+
+    def finish(self, state: Parts, inputs: Parts) -> Parts:
+        best = self.restored(state[0], inputs)
+        return best, jnp.where(best == self.algebra.zero[0], 0, state[1])
+
+    def declines(self, inputs: Parts) -> Parts:
+        return *self.leader.declines(self.values(inputs)), inputs[1] > 1, inputs[3] > 1
+
+
+@dataclass(frozen=True)
+class Insertion(_OnLifted):
+    """The k best, where no entry has a second best, so that a term is one value to insert."""
+
+    def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
+        leader = self.leader
+        (value,) = leader.product(self.values(inputs))
+        # Each place takes the term, but no more than what the place above held. In this order
+        # of comparisons, the NaN of zero times infinity changes nothing.
+        offers = [value, *(choose(leader.beats(value, x), x, value) for x in state[:-1])]
+        return tuple(choose(leader.beats(x, held), x, held) for x, held in zip(offers, state))
+
+    def finish(self, state: Parts, inputs: Parts) -> Parts:
+        return tuple(self.restored(value, inputs) for value in state)
+
+    def declines(self, inputs: Parts) -> Parts:
+        k = len(self.algebra.dtypes)
+        seconds = [inputs[at + 1] != self.algebra.zero[0] for at in (0, k) if k > 1]
+        return *self.leader.declines(self.values(inputs)), *seconds
+
+
+@dataclass(frozen=True)
+class WeightedMean(Product):
+    """The state is an `Expectation` tally: one exp a term, and one log an output."""
+
+    @property
+    def identity(self) -> Parts:
+        weight, mean = self.algebra.zero
+        return weight, mean, mean
+
+    @property
+    def shortcut(self) -> Reducer | None:
+        return None  # beside an exp, tracking NaN costs too little to compile a second kernel
+
+    def term(self, inputs: Parts, index: Any) -> Parts:
+        element = inputs if self.arity == 1 else Expectation.product(inputs[:2], inputs[2:])
+        peak, total, moment = Expectation.tally(element)
+        return peak, self.with_nan(total, inputs), moment
+
+    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
+        return Expectation.merge(a, b)
+
+    def finish(self, state: Parts, inputs: Parts) -> Parts:
+        # Ties keep the earlier peak, so a sum of zeros still has the identity's total of 0.
+        peak, total, moment = state
+        return spread_nan(
+            Expectation.settle((peak, jnp.where(total == 0, 1, total), moment)), total
+        )

@@ -1,0 +1,129 @@
+"""The optimum, and how many terms reach it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from semiring import elements
+from semiring.algebra import specialise
+from semiring.composite import OverRanking, assemble, choose, spread_nan
+from semiring.definition import Semiring
+from semiring.elements import Parts, highest, is_float, lowest
+from semiring.recognition import Known, ReductionKind
+from semiring.registry import get
+
+
+def counting(base: Semiring | str) -> Semiring:
+    """Elements (value, count): the optimum of `base`, and how many terms reach it.
+
+    Ties are exact equality, so counts are exact where products are, as they are on integers.
+    A plain array counts once in each entry, and a zero has count 0. Counts are int32, or int64
+    with x64 on, and saturate: the dtype's maximum means "this many or more". The value's gradient
+    follows one optimal term.
+
+    Args:
+        base: Max-plus, min-plus or max-times, or a copy of one.
+
+    >>> import contract
+    >>> contract.einsum("i,i->", [1, 2, 0], [2, 1, 0], semiring=counting("max_plus"))
+    (Array(3, dtype=int32), Array(2, dtype=int32))
+    """
+    return _counting(get(base))
+
+
+@functools.lru_cache(maxsize=256)
+def _counting(base: Semiring) -> Semiring:
+    if not _keeps_order_strictly(base):
+        raise ValueError(
+            f'counting takes max-plus, min-plus or max-times, not "{base.name}". On other bases '
+            "a product can turn a worse term into a tie, so counts would depend on the plan."
+        )
+    return assemble(f"counting({base.name})", Counting(base))
+
+
+def _keeps_order_strictly(base: Semiring) -> bool:
+    if base.reduction not in (ReductionKind.MAX, ReductionKind.MIN):
+        return False
+    algebra, _ = specialise(base, (np.dtype("float32"),))
+    return algebra.known_mul is Known.PLUS or algebra.is_max_times
+
+
+@dataclass(frozen=True)
+class Counting(OverRanking):
+    """A count is 0 just where the value is zero or NaN."""
+
+    def zero(self, dtype: np.dtype) -> Parts:
+        return self.ranking(dtype).zero, 0
+
+    def one(self, dtype: np.dtype) -> Parts:
+        return self.ranking(dtype).one, 1
+
+    def lift(self, x: Any) -> Parts:
+        x = self.lifted(x)
+        return x, jnp.ones(x.shape, _count_dtype())
+
+    def admit(self, parts: Parts, dtypes: tuple[np.dtype, ...]) -> Parts:
+        ranking = self.ranking(dtypes[0])
+        value, count = ranking.admitted(parts[0]), _as_count(parts[1])
+        if is_float(value.dtype):
+            value = jnp.where(count < 0, value.dtype.type(np.nan), value)
+        alive = ranking.beats(value, ranking.zero) & (count > 0)
+        return spread_nan(
+            (jnp.where(alive, value, ranking.zero), jnp.where(alive, count, 0)), value
+        )
+
+    def add(self, a: Parts, b: Parts) -> Parts:
+        ranking = self.ranking(a[0], b[0])
+        x, y, m, n = ranking.value(a[0]), ranking.value(b[0]), _as_count(a[1]), _as_count(b[1])
+        rises, falls, none = ranking.beats(y, x), ranking.beats(x, y), m.dtype.type(0)
+        count = _capped(_unsigned(choose(rises, none, m)) + _unsigned(choose(falls, none, n)))
+        return spread_nan((choose(rises, y, x), count), x, y)
+
+    def mul(self, a: Parts, b: Parts) -> Parts:
+        ranking = self.ranking(a[0], b[0])
+        x, y = ranking.value(a[0]), ranking.value(b[0])
+        value, count = ranking.times(x, y), _saturating_product(_as_count(a[1]), _as_count(b[1]))
+        return spread_nan((value, choose(value == ranking.zero, count.dtype.type(0), count)), x, y)
+
+    def star(self, a: Parts) -> Parts:
+        """A cycle as good as `one` ties with all its repeats, and a better one diverges."""
+        ranking = self.ranking(a[0])
+        value, dtype = ranking.value(a[0]), _count_dtype()
+        top = (lowest if ranking.algebra.known_add is Known.MIN else highest)(ranking.dtype)
+        best = jnp.where(ranking.beats(value, ranking.one), top, ranking.one)
+        count = jnp.where(ranking.beats(ranking.one, value), dtype.type(1), highest(dtype))
+        return spread_nan((best, count), value)
+
+
+def _count_dtype() -> np.dtype:
+    return np.dtype(jnp.result_type(int))
+
+
+def _as_count(count: Any) -> Any:
+    count = jnp.asarray(count)
+    if count.dtype.kind not in "biu":
+        raise TypeError(f"counts must be integers, not {count.dtype}, which would round them.")
+    # A count that has saturated in int32 stays saturated in int64.
+    return elements.convert(count, _count_dtype(), extended=count.dtype.itemsize >= 4)
+
+
+def _unsigned(count: Any) -> Any:
+    """Counts leave the top bit free, so two of them add without wrapping."""
+    return count.astype(f"uint{8 * count.dtype.itemsize}")
+
+
+def _capped(total: Any) -> Any:
+    dtype = _count_dtype()
+    return jnp.minimum(total, total.dtype.type(highest(dtype))).astype(dtype)
+
+
+def _saturating_product(m: Any, n: Any) -> Any:
+    # A rough product tells whether the exact one fits the unsigned type, with no wider integer.
+    rough = m.astype(np.float32) * n.astype(np.float32)
+    wraps = rough > np.float32(1.5 * float(highest(m.dtype)))
+    return choose(wraps, highest(m.dtype), _capped(_unsigned(m) * _unsigned(n)))

@@ -1,0 +1,128 @@
+"""A map and a reduction that need not form a semiring, at particular dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from semiring.algebra import Algebra, Dtypes, specialise
+from semiring.definition import Semiring
+from semiring.elements import Parts, held, is_integer, widened
+from semiring.expression import trace
+from semiring.operator import Operator, make_operator
+from semiring.recognition import Known
+
+_IDENTITIES = {Known.PLUS: 0, Known.TIMES: 1, Known.XOR: False, Known.LOGADDEXP: -np.inf}
+"""A maximum or a minimum may start from any bound on its terms, so neither is listed."""
+
+
+@dataclass(frozen=True)
+class MapAndMonoid:
+    operands: Dtypes
+    """What the operands are computed in."""
+    mapper: Operator
+    monoid: Algebra
+    """Its `add` is the reduction and its zero the identity. It has no `mul` worth calling."""
+
+    @property
+    def is_multiply_add(self) -> bool:
+        """Whether this is an ordinary sum of products of two operands."""
+        dtype = self.monoid.dtypes[0]
+        if self.monoid.known_add is not Known.PLUS or len(self.operands) != 2:
+            return False
+        if self.mapper.captured or jnp.result_type(*self.operands) != dtype:
+            return False
+        product = trace(self.mapper, self.operands)
+        return product == trace(jnp.multiply, self.operands)
+
+
+def specialise_pair(
+    map: Callable[..., Any], reduce: Callable[[Any, Any], Any], identity: Any, operands: Dtypes
+) -> tuple[MapAndMonoid, Parts]:
+    """Both operators for these operands, and the traced values that they close over."""
+    for role, function in (("map", map), ("reduce", reduce)):
+        if not callable(function):
+            raise TypeError(f"{role}= must be a function, such as jnp.add, not {function!r}.")
+    parts = len(identity) if isinstance(identity, tuple | list) else None
+    identities = tuple(identity) if parts else (identity,)
+    for value in identities:
+        if isinstance(value, jax.core.Tracer) or not _is_number(value):
+            raise TypeError(f"identity= must be a plain number or a tuple of them, not {value!r}.")
+
+    wide = tuple(widened(dtype) for dtype in operands)
+    mapper, captured = _mapper(map, wide, parts)
+    mapped = mapper if wide == operands else _mapper(map, operands, parts)[0]
+    dtypes = tuple(_holding(value, dtype) for value, dtype in zip(identities, mapped.results))
+
+    zeros = tuple(_identity_of_dtype(value) for value in identities)
+    zero = zeros if parts else zeros[0]
+    ring = _Reduction("map_reduce", add=reduce, mul=lambda a, _: a, zero=zero, one=zero)
+    monoid, reduce_captured = specialise(ring, dtypes)
+    _check_identity(monoid, identity)
+    return MapAndMonoid(wide, mapper, monoid), reduce_captured + captured
+
+
+class _Reduction(Semiring):
+    """A monoid in the shape of a semiring, whose errors speak of `map_reduce`'s arguments."""
+
+    def describe(self, role: str) -> str:
+        return "identity=" if role == "zero" else "reduce="
+
+
+def _is_number(value: Any) -> bool:
+    array = np.asarray(value)
+    return not array.ndim and (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number))
+
+
+def _mapper(map: Callable[..., Any], dtypes: Dtypes, parts: int | None) -> tuple[Operator, Parts]:
+    def on_parts(*entries: Any) -> Parts:
+        result = map(*entries)
+        if (len(result) if isinstance(result, tuple | list) else None) != parts:
+            form = f"a tuple of {parts}" if parts else "one value"
+            raise TypeError(f"it must return {form}, as identity= is")
+        return tuple(jnp.asarray(part) for part in (result if parts else (result,)))
+
+    try:
+        return make_operator(on_parts, dtypes, (map,))
+    except TypeError as error:
+        raise TypeError(
+            f"map= fails on {', '.join(dtype.name for dtype in dtypes)}. It takes one entry of "
+            "each operand. Write it with jax.numpy, and with jnp.where in place of `if`. "
+            f"The cause: {error}"
+        ) from error
+
+
+def _holding(identity: Any, dtype: np.dtype) -> np.dtype:
+    """The terms' dtype promoted with the identity, so 0 counts booleans and False ors them."""
+    if is_integer(dtype) and np.isinf(identity):
+        return dtype
+    return np.dtype(jnp.result_type(dtype, identity))
+
+
+def _identity_of_dtype(value: Any) -> Callable[[np.dtype], Any]:
+    def identity(dtype: np.dtype) -> Any:
+        number = held(value, dtype, bounded=True)
+        return value if number is None else number  # which `specialise` then refuses
+
+    return identity
+
+
+def _check_identity(monoid: Algebra, given: Any) -> None:
+    """Each partial result may start from the identity, so a wrong one would show at random."""
+    if monoid.known_add in _IDENTITIES:
+        expected = _IDENTITIES[monoid.known_add]
+        if monoid.zero[0] != expected:
+            raise ValueError(f"the identity of this reduce= is {expected}, not {given!r}.")
+    elif not monoid.selects and not monoid.captured:
+        with jax.ensure_compile_time_eval():
+            twice = [np.asarray(part) for part in monoid.add(monoid.zero, monoid.zero)]
+        if not all(np.array_equal(x, y, equal_nan=True) for x, y in zip(twice, monoid.zero)):
+            shown = ", ".join(str(part) for part in twice)
+            raise ValueError(
+                f"{given!r} is not the identity of reduce=, which turns two of it into {shown}."
+            )

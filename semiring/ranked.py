@@ -1,0 +1,137 @@
+"""The k best terms."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from semiring.composite import OverRanking, Ranking, assemble, choose, spread_nan
+from semiring.definition import Semiring
+from semiring.elements import Parts
+from semiring.recognition import ReductionKind
+from semiring.registry import get
+
+MAX_K = 32
+"""Each term runs a merging network that is written out in full, so k bounds the compile time."""
+
+
+def top_k(base: Semiring | str, k: int) -> Semiring:
+    """Elements are k-tuples, best first: the k best terms of `base`, repeats included.
+
+    A plain array is one term in each entry. Where there are fewer than k terms, the rest of the
+    tuple is the base's zero. Each part's gradient follows its own term.
+
+    Args:
+        base: A semiring whose `add` is a maximum or a minimum.
+        k: From 1 to 32.
+
+    >>> import contract
+    >>> best = contract.einsum("i,j->", [0, 5], [1, 3], semiring=top_k("min_plus", 3))
+    >>> [int(value) for value in best]
+    [1, 3, 6]
+    """
+    try:
+        k = operator.index(k)
+    except TypeError:
+        raise TypeError(f"top_k: k must be an integer, not {k!r}.") from None
+    if not 1 <= k <= MAX_K:
+        raise ValueError(f"top_k: k must be from 1 to {MAX_K}, not {k}.")
+    return _top_k(get(base), k)
+
+
+@functools.lru_cache(maxsize=256)
+def _top_k(base: Semiring, k: int) -> Semiring:
+    if base.reduction not in (ReductionKind.MAX, ReductionKind.MIN):
+        raise ValueError(
+            f'top_k takes a semiring whose add is a maximum or a minimum, not "{base.name}".'
+        )
+    return assemble(f"top_k({base.name}, {k})", TopK(base, k), has_star=base.star is not None)
+
+
+@dataclass(frozen=True)
+class TopK(OverRanking):
+    """An element is sorted, and NaN in all of its parts or in none."""
+
+    k: int
+
+    def zero(self, dtype: np.dtype) -> Parts:
+        return (self.ranking(dtype).zero,) * self.k
+
+    def one(self, dtype: np.dtype) -> Parts:
+        ranking = self.ranking(dtype)
+        return ranking.one, *[ranking.zero] * (self.k - 1)
+
+    def commutes(self, dtypes: tuple[np.dtype, ...]) -> bool:
+        return self.ranking(*dtypes).algebra.commutes
+
+    def lift(self, x: Any) -> Parts:
+        x = self.lifted(x)
+        return x, *[jnp.full_like(x, self.ranking(x).zero)] * (self.k - 1)
+
+    def admit(self, parts: Parts, dtypes: tuple[np.dtype, ...]) -> Parts:
+        ranking = self.ranking(*dtypes)
+        values = [ranking.admitted(part) for part in parts]
+        return spread_nan(tuple(_sorted(ranking, values)), *values)
+
+    def add(self, a: Parts, b: Parts) -> Parts:
+        ranking, x, y = self._values(a, b)
+        return spread_nan(tuple(_merged(ranking, x, y, self.k)), x[0], y[0])
+
+    def mul(self, a: Parts, b: Parts) -> Parts:
+        ranking, x, y = self._values(a, b)
+        best: list[Any] = []
+        # x[i] * y[j] has (i + 1)(j + 1) - 1 products ahead of it. Short rows are merged first.
+        for i in reversed(range(self.k)):
+            row = [ranking.times(x[i], value) for value in y[: self.k // (i + 1)]]
+            best = row[:1] + _merged(ranking, row[1:], best, self.k - i - 1)
+        return spread_nan(tuple(best), x[0], y[0])
+
+    def star(self, a: Parts) -> Parts:
+        """Unless the sum diverges, its k best terms have fewer than k factors each."""
+        assert self.base.star is not None
+        ranking, x, _ = self._values(a, a)
+        one = tuple(map(jnp.asarray, self.one(ranking.dtype)))
+        total, power = self.add(one, a), a
+        for _ in range((self.k - 1).bit_length() - 1):
+            power = self.mul(power, power)
+            total = self.mul(total, self.add(one, power))
+        diverges, limit = ranking.beats(x[0], ranking.one), ranking.value(self.base.star(x[0]))
+        return tuple(jnp.where(diverges, limit, part) for part in total)
+
+    def _values(self, a: Parts, b: Parts) -> tuple[Ranking, list[Any], list[Any]]:
+        ranking = self.ranking(*a, *b)
+        return ranking, list(map(ranking.value, a)), list(map(ranking.value, b))
+
+
+def _merged(ranking: Ranking, a: Sequence[Any], b: Sequence[Any], count: int) -> list[Any]:
+    """The `count` best of two sorted lists, by Batcher's odd-even merge."""
+    a, b = a[:count], b[:count]
+    if not a or not b:
+        return [*a, *b]
+    if len(a) == len(b) == 1:
+        return _in_order(ranking, a[0], b[0])[:count]
+    even = _merged(ranking, a[::2], b[::2], count // 2 + 1)
+    odd = _merged(ranking, a[1::2], b[1::2], count // 2)
+    paired = min(len(odd), len(even) - 1)
+    middle = [x for pair in zip(odd, even[1:]) for x in _in_order(ranking, *pair)]
+    return [even[0], *middle, *odd[paired:], *even[1 + paired :]][:count]
+
+
+def _sorted(ranking: Ranking, values: list[Any]) -> list[Any]:
+    half = len(values) // 2
+    if not half:
+        return values
+    halves = _sorted(ranking, values[:half]), _sorted(ranking, values[half:])
+    return _merged(ranking, *halves, len(values))
+
+
+def _in_order(ranking: Ranking, a: Any, b: Any) -> list[Any]:
+    # One comparison decides both, so that tied values keep a gradient each.
+    swap = ranking.beats(b, a)
+    return [choose(swap, b, a), choose(swap, a, b)]

@@ -1,0 +1,66 @@
+"""Integers modulo p, in 32-bit arithmetic alone."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from semiring.definition import Semiring
+
+_WORD = 1 << 32
+
+
+def modular(p: int) -> Semiring:
+    """(+, *, 0, 1) on the integers modulo `p`, for any `p` from 2 to 2**31 - 1.
+
+    Operands are integers or booleans, negative ones too. Results are int32, from 0 to p - 1.
+
+    >>> import contract
+    >>> contract.einsum("i,i->", [10**9, -1], [10**9, 5], semiring=modular(10**9 + 7))
+    Array(44, dtype=int32)
+    """
+    try:
+        p = operator.index(p)
+    except TypeError:
+        raise TypeError(f"modular: p must be an integer, such as 10**9 + 7, not {p!r}.") from None
+    if not 2 <= p < 1 << 31:
+        raise ValueError(
+            f"modular: p must be from 2 to 2**31 - 1, not {p}. For more digits, combine several "
+            "primes by the Chinese remainder theorem."
+        )
+    return _modular(p)
+
+
+@functools.lru_cache(maxsize=256)
+def _modular(p: int) -> Semiring:
+    modulus = np.uint32(p)
+    high, low = map(np.uint32, divmod((_WORD * _WORD - 1) // p, _WORD))
+
+    def reduced(x: Any) -> Any:
+        """From below 2p to below p. The difference wraps to a large number if x is already so."""
+        return jnp.minimum(x, x - modulus).astype(np.int32)
+
+    def add(a: Any, b: Any) -> Any:
+        return reduced(jnp.uint32(a) + jnp.uint32(b))
+
+    def mul(a: Any, b: Any) -> Any:
+        # Shoup's product. `ratio` is b * 2**32 / p less at most 1.5, and a is below 2**31, so
+        # the quotient is short by less than 2. A kernel computes `ratio` once, while packing.
+        a, b = jnp.broadcast_arrays(jnp.uint32(a), jnp.uint32(b))
+        ratio = b * high + lax.mulhi(b, jnp.full_like(b, low))
+        return reduced(a * b - lax.mulhi(a, ratio) * modulus)
+
+    def lift(x: Any) -> Any:
+        if x.dtype.kind not in "biu":
+            raise TypeError(
+                f"modular({p}) takes integers, not {x.dtype}. Convert with .astype(int)."
+            )
+        wide = x if x.dtype.itemsize >= 4 else x.astype(np.int32)
+        return (wide % wide.dtype.type(p)).astype(np.int32)
+
+    return Semiring(f"modular({p})", add=add, mul=mul, zero=0, one=1, lift=lift, commutative=True)
