@@ -1,0 +1,1 @@
+"""Folds as generated PTX kernels, which XLA launches on CUDA devices."""
