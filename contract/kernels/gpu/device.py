@@ -99,7 +99,10 @@ class Kernel(Function):
                 *self.declarations.values(),
                 f"define void @{ENTRY}({arguments}) nounwind {{\n{self.body}\nret void\n}}",
                 "!nvvm.annotations = !{!0, !1, !2}",
-                *(f'!{i} = !{{{entry}, !"{k}", i32 {v}}}' for i, (k, v) in enumerate(notes.items())),
+                *(
+                    f'!{i} = !{{{entry}, !"{k}", i32 {v}}}'
+                    for i, (k, v) in enumerate(notes.items())
+                ),
             ]
         )
 

@@ -39,7 +39,9 @@ def prepare(program: Program, fold: Fold) -> Prepared | str:
 def run(program: Program, arrays: Sequence[Any]) -> list[Any]:
     """The results of an expanded program."""
     return interpret(
-        program, arrays, lambda fold, xs: _run(_job(program.sizes, fold.reducer, *_labels(fold)), xs)
+        program,
+        arrays,
+        lambda fold, xs: _run(_job(program.sizes, fold.reducer, *_labels(fold)), xs),
     )
 
 

@@ -50,7 +50,7 @@ def _select(kernel: Kernel, numbers: set[Node], index: Node) -> Rule:
             if test.args == (kept, taken):
                 return cases[0].intrinsic("minnum", cases[1])
         if taken == index and node.dtype == I32:
-            # Comparisons and choices share a half-rate unit. A predicated multiply-add is free of it.
+            # Comparisons and choices share one half-rate unit; a predicated multiply-add does not.
             return which.select(cases[0] * zero + cases[1], cases[0])
         return TABLE["select_n"](node, which, *cases)
 

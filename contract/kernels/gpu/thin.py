@@ -100,7 +100,10 @@ def _merge(
 ) -> None:
     """Leave each team's whole state with its first member, by halving the team."""
     kernel, reducer = frame.kernel, arithmetic.reducer
-    buffers, apart = kernel.shared(_exchange(frame.job)), 1 if teams.along else THREADS // teams.size
+    buffers, apart = (
+        kernel.shared(_exchange(frame.job)),
+        1 if teams.along else THREADS // teams.size,
+    )
     known = frame.entries(arithmetic, reads(reducer, reducer.merge), place)
     half = kernel.variable(frame.number(teams.size // 2))
     with kernel.repeat(lambda: half.get() > 0):

@@ -16,7 +16,7 @@ from contract.kernels.builder import BOOL, Value
 from contract.kernels.gpu.device import THREADS
 from contract.kernels.gpu.job import Frame, Job, Place, moved
 from contract.kernels.gpu.table import arithmetic_for
-from contract.kernels.gpu.tiles import SIDES, Tile, Tiling, panel_arrays
+from contract.kernels.gpu.tiles import RESIDENT, SIDES, Tile, Tiling, panel_arrays
 from contract.kernels.memory import Pointer
 from contract.kernels.packing import hoisted
 from contract.program import Labels
@@ -24,7 +24,7 @@ from contract.reducers.base import Reducer
 
 
 def build(job: Job, tiling: Tiling) -> str:
-    frame = Frame(job, tiling.blocks(job), tiling.shared_bytes(job), tiling.resident)
+    frame = Frame(job, tiling.blocks(job), tiling.shared_bytes(job), RESIDENT)
     kernel, (height, width) = frame.kernel, tiling.tile.shape
     down, across = tiling.grid(job)
     item = frame.block // (down * across)
@@ -87,7 +87,9 @@ class _Nest:
         """The entries that a role's share of a term needs, and those that may be declined."""
         reducer = self.arithmetic.reducer
         views = reads(reducer, self.hoisted[role] + reducer.declines)
-        return self.frame.entries(self.arithmetic, [i for i in views if self.roles[i] is role], place)
+        return self.frame.entries(
+            self.arithmetic, [i for i in views if self.roles[i] is role], place
+        )
 
     def prepare(self, role: Role, inputs: Known) -> Known:
         """A role's share of a term, from its `inputs`."""

@@ -26,6 +26,8 @@ Pair = tuple[int, int]
 """Rows, then columns."""
 Roles = tuple[Role, ...]
 
+RESIDENT = 2
+"""Blocks on a multiprocessor, so that one works while the other waits at its barrier."""
 _THREADS = ((16, 16), (32, 8), (8, 32), (64, 4), (4, 64))
 _CELLS = tuple(itertools.product((8, 4, 2, 1), repeat=2))
 _REGISTERS = 96
@@ -63,11 +65,11 @@ class Tiling(NamedTuple):
     exact: Tile | None
     """For the blocks that a shortcut declines."""
 
-    resident = 2
-
     def grid(self, job: Job) -> Pair:
         height, width = self.tile.shape
-        return -(-job.extent(self.sides.rows) // height), -(-job.extent(self.sides.columns) // width)
+        return -(-job.extent(self.sides.rows) // height), -(
+            -job.extent(self.sides.columns) // width
+        )
 
     def blocks(self, job: Job) -> int:
         """Of one split."""
@@ -149,7 +151,7 @@ def _cycles(job: Job, tiling: Tiling) -> float:
     issued = tile.cell[0] * tile.cell[1] * needs.work + read / 4 + 8 * fetched + 16 / tile.depth
     per_term = warps * max(issued / 4, read / 2 + 2 * fetched + 1)
     blocks = -(-tiling.blocks(job) * job.splits // MULTIPROCESSORS)
-    waits = -(-blocks // tiling.resident) * _FETCH_CYCLES
+    waits = -(-blocks // RESIDENT) * _FETCH_CYCLES
     cycles = max(blocks * per_term, waits / tile.depth) * job.span + 2 * waits
     if job.splits == 1:
         return cycles

@@ -1,0 +1,430 @@
+"""The CUDA lowering. Its kernels run on a GPU where there is one, and else on the emulator."""
+
+import re
+import shutil
+import subprocess
+import sys
+import types
+import warnings
+from functools import partial
+
+import gpu_emulator
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from jax.interpreters import mlir
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.testing import assert_allclose, assert_array_equal
+
+import contract
+from contract import lowering
+from contract.kernels.gpu import device, folds, launch, probe, thin, tiles, trial
+from contract.primitive import fold_p
+from semiring import Semiring
+
+ON_GPU = trial.cuda_device() is not None
+REAL_LAUNCH, REAL_FAILURE = launch.launch, trial.failure
+PRODUCT = "ij,jk->ik"
+LUKASIEWICZ = Semiring(
+    "lukasiewicz", add=jnp.maximum, mul=lambda a, b: jnp.maximum(a + b - 1, 0), zero=0, one=1
+)
+
+
+def best_and_count(a, b):
+    best = jnp.maximum(a[0], b[0])
+    return best, jnp.where(a[0] == best, a[1], 0) + jnp.where(b[0] == best, b[1], 0)
+
+
+COUNTING = Semiring(
+    "best and count",
+    add=best_and_count,
+    mul=lambda a, b: (a[0] + b[0], a[1] * b[1]),
+    zero=(-np.inf, 0),
+    one=(0, 1),
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cuda_lowering():
+    """Without a GPU, the CPU platform takes the CUDA lowering."""
+    if ON_GPU:
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trial, "failure", lambda: None)
+        mlir.register_lowering(fold_p, lowering.lower_cuda, platform="cpu")
+        yield
+        mlir.register_lowering(fold_p, lowering.lower_cpu, platform="cpu")
+    jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def fresh_lowerings():
+    jax.clear_caches()
+    folds._prepare.cache_clear()
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The names of the kernels that a test launches, which must be one at least."""
+    if not ON_GPU and not gpu_emulator.AVAILABLE:
+        pytest.skip("the emulator needs glibc")
+    names, launched, prepare = {}, [], folds._prepare
+
+    def preparing(job):
+        if not isinstance(prepared := prepare(job), str):
+            names[prepared.module] = prepared.name
+        return prepared
+
+    def launching(module, *rest):
+        launched.append(names[module])
+        return (REAL_LAUNCH if ON_GPU else gpu_emulator.launch)(module, *rest)
+
+    monkeypatch.setattr(folds, "_prepare", preparing)
+    monkeypatch.setattr(launch, "launch", launching)
+    yield launched
+    assert launched
+
+
+@pytest.fixture
+def small_device(monkeypatch):
+    """With one multiprocessor to fill, small products take the tiles of large ones."""
+    monkeypatch.setattr(tiles, "MULTIPROCESSORS", 1)
+    monkeypatch.setattr(thin, "_FULL", 1024)
+
+
+def operands(name, equation, sizes, dtype="float32", special=0.02):
+    random = np.random.default_rng(0)
+    shapes = [[sizes[k] for k in labels] for labels in equation.split("->")[0].split(",")]
+    return [reference.operand(random, name, shape, dtype, special) for shape in shapes]
+
+
+def check(name, equation, arrays, decode=False):
+    want = reference.einsum(name, equation, *arrays, dtype=arrays[0].dtype)
+    if decode:
+        got, winners = contract.decode(equation, *arrays, semiring=name)
+        for label, index in reference.winners(name, equation, *arrays).items():
+            assert_array_equal(winners[label], index)
+    else:
+        got = contract.einsum(equation, *arrays, semiring=name)
+    if name == "log":
+        assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+    else:
+        assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(
+    ("equation", "sizes", "kernel"),
+    [
+        (PRODUCT, {"i": 32, "j": 64, "k": 16}, "tiled"),
+        ("ji,kj->ki", {"i": 33, "j": 17, "k": 47}, "tiled"),
+        ("ibj,kbj->bik", {"b": 3, "i": 70, "j": 41, "k": 5}, "tiled"),
+        ("aijb,jcid->cadb", {"a": 3, "b": 7, "c": 5, "d": 6, "i": 5, "j": 9}, "tiled"),
+        (PRODUCT, {"i": 17, "j": 1501, "k": 18}, "tiled .* splits"),
+        ("ij,j->i", {"i": 21, "j": 333}, "thin, along"),
+        ("j,jk->k", {"j": 333, "k": 21}, "thin, across"),
+        ("bij,bjk->kbi", {"b": 50, "i": 3, "j": 19, "k": 2}, "thin"),
+        ("ij,ji->", {"i": 301, "j": 127}, "thin.* splits"),
+        ("jk->k", {"j": 9001, "k": 3}, "thin, across.* splits"),
+    ],
+)
+def test_shapes_give_the_best_term_and_its_first_index(kernels, equation, sizes, kernel):
+    arrays = operands("max_plus", equation, sizes, special=0.5 / sizes["j"])
+    check("max_plus", equation, arrays, decode=True)
+    assert re.match(kernel, kernels[0])
+
+
+@pytest.mark.parametrize("name", reference.SELECTING)
+def test_large_tiles_keep_nan_and_infinities_apart(kernels, small_device, name):
+    a, b = operands(name, PRODUCT, {"i": 250, "j": 35, "k": 125})
+    a[200, 34] = np.nan  # one block takes the exact form and one the shortcut
+    check(name, PRODUCT, [a, b])
+    assert kernels == ["tiled 128x128"]
+
+
+def test_integers_saturate(kernels, small_device):
+    limits = np.iinfo(np.int32)
+    a, b = operands("min_plus", PRODUCT, {"i": 250, "j": 20, "k": 120}, "int32", special=0)
+    a[:, ::3] = a[7] = b[5] = limits.max
+    a[200], a[201], b[:, 3] = limits.max - 2, limits.min + 2, -4
+    check("min_plus", PRODUCT, [a, b])
+    # Terms that saturate are tied, so the first of them wins.
+    terms = np.clip(reference.terms("min_plus", PRODUCT, [a, b])[0], limits.min, limits.max)
+    value, winners = contract.decode(PRODUCT, a, b, semiring="min_plus")
+    assert_array_equal(value, terms.min(-1))
+    assert_array_equal(winners["j"], np.where(value == limits.max, -1, terms.argmin(-1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("max_plus", "float64"),
+        ("min_plus", "int64"),
+        ("max_plus", "int16"),
+        ("min_plus", "uint8"),
+        ("max_min", "int8"),
+    ],
+)
+def test_dtypes(kernels, small_device, x64, name, dtype):
+    arrays = operands(name, PRODUCT, {"i": 60, "j": 37, "k": 61}, dtype)
+    check(name, PRODUCT, arrays, decode=True)
+
+
+@pytest.mark.parametrize("name", ["boolean", "xor_and"])
+def test_booleans(kernels, name):
+    random = np.random.default_rng(0)
+    check(name, PRODUCT, [random.random(shape) < 0.03 for shape in ((40, 700), (700, 30))])
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(40, 37, 30), (16, 1200, 16), (9, 300, 1)])
+def test_tuples(kernels, rows, depth, columns):
+    a, b = operands("max_plus", PRODUCT, {"i": rows, "j": depth, "k": columns}, special=0)
+    pairs = [(x, np.ones(x.shape, np.int32)) for x in (a, b)]
+    best, count = contract.einsum(PRODUCT, *pairs, semiring=COUNTING)
+    terms = a[:, :, None] + b
+    assert_array_equal(best, terms.max(1))
+    assert_array_equal(count, (terms == terms.max(1, keepdims=True)).sum(1))
+
+
+def test_a_users_operators_and_what_they_close_over(kernels):
+    a, b = np.random.default_rng(0).random((2, 40, 40), np.float32)
+    got = contract.matmul(a, b, semiring=LUKASIEWICZ)
+    assert_array_equal(got, np.maximum(a[:, :, None] + b - 1, 0).max(1))
+
+    @jax.jit
+    def capped(cap):
+        ring = Semiring(
+            "capped", add=jnp.maximum, mul=lambda x, y: jnp.minimum(x + y, cap), zero=-np.inf, one=0
+        )
+        return contract.matmul(a, b, semiring=ring)
+
+    assert_array_equal(capped(1.75), np.minimum(a[:, :, None] + b, 1.75).max(1))
+    assert len(kernels) == 2
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(40, 24, 50), (17, 900, 18), (20, 40, 1)])
+def test_log_and_its_gradient_where_the_gate_opens(kernels, rows, depth, columns):
+    a, b = operands("log", PRODUCT, {"i": rows, "j": depth, "k": columns}, special=0)
+    a[3, ::2] -= 300  # row 3 and column 0 peak at different terms, far apart
+    b[1::2, 0] -= 300
+    check("log", PRODUCT, [a, b])
+    terms = a[:, :, None].astype(float) + b
+    weights = np.exp(terms - np.logaddexp.reduce(terms, 1, keepdims=True))
+    got = jax.grad(lambda *xs: contract.matmul(*xs, semiring="log").sum(), (0, 1))(a, b)
+    assert_allclose(got[0], weights.sum(2), rtol=1e-4, atol=1e-6)
+    assert_allclose(got[1], weights.sum(0), rtol=1e-4, atol=1e-6)
+
+
+def test_a_network_under_vmap(kernels):
+    equation = "ij,jk,kl,l->i"
+    arrays = operands("min_plus", "bij,jk,kl,l->", dict(zip("bijkl", (3, 20, 21, 22, 23))))
+    product = partial(contract.einsum, equation, semiring="min_plus")
+    got = jax.vmap(product, (0, None, None, None))(*arrays)
+    assert_array_equal(got, reference.einsum("min_plus", "bij,jk,kl,l->bi", *arrays))
+
+
+def test_the_probe_passes_on_right_kernels_and_on_no_others(kernels, monkeypatch, capsys):
+    probe.main()
+    assert trial.PASSED in capsys.readouterr().out
+    assert [name.split()[0] for name in kernels] == ["tiled", "thin,"]
+    monkeypatch.setattr(launch, "launch", lambda *args: [jnp.zeros_like(x) for x in args[-1]])
+    with pytest.raises(RuntimeError, match="values differ"):
+        probe.main()
+    assert not capsys.readouterr().out
+
+
+@pytest.mark.skipif(not gpu_emulator.AVAILABLE, reason="the emulator needs glibc")
+def test_the_emulator_finds_faults():
+    def run(body):
+        kernel = device.Kernel([np.dtype("int32")], 1, 0, 1)
+        body(kernel, kernel.register("tid.x"))
+        gpu_emulator.run(kernel.text, 1, [], [np.zeros(device.THREADS, np.int32)])
+
+    def diverges(kernel, thread):
+        with kernel.when(thread < 9):
+            kernel.barrier()
+
+    run(lambda kernel, thread: (kernel.arrays[0] + thread).store(thread))
+    with pytest.raises(AssertionError, match="out of bounds"):
+        run(lambda kernel, thread: (kernel.arrays[0] + thread + 1).store(thread))
+    with pytest.raises(AssertionError, match="different barriers"):
+        run(diverges)
+
+
+def shaped(*shapes, dtype="float32"):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def lowered(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+
+
+def launches(function, *arguments):
+    """The configuration of each launch, as XLA's own parser reads it."""
+    module, found = lowered(function, *arguments).compiler_ir(), []
+
+    def visit(operation):
+        attributes = operation.attributes
+        if "call_target_name" in attributes and "ptx" in attributes["call_target_name"].value:
+            config = mlir.ir.Attribute.parse(attributes["backend_config"].value, module.context)
+            found.append({field.name: field.attr.value for field in config})
+        return mlir.ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+max_plus = partial(contract.matmul, semiring="max_plus")
+SQUARES = shaped((64, 64), (64, 64))
+
+
+def test_a_launch_has_the_fields_that_xla_requires():
+    (call,) = launches(max_plus, *shaped((4096, 4096), (4096, 4096)))
+    ptx = call.pop("kernel_data")
+    assert call == {
+        **{"name": "semiring_fold", "kernel_type": "ptx", "shared_mem_bytes": 0},
+        **{"grid_x": 1024, "grid_y": 1, "grid_z": 1, "block_x": 256, "block_y": 1, "block_z": 1},
+    }
+    assert ".visible .entry semiring_fold(" in ptx
+    assert ptx.count(".param .u64") == 3
+    assert ".extern" not in ptx
+
+
+def test_whole_programs_lower_for_cuda():
+    def loss(a, b):
+        total = contract.einsum("ij,jk,kl->il", a, b, a, semiring="log")
+        return jax.lax.scan(lambda x, _: (max_plus(x, b), None), total, length=3)[0].sum()
+
+    assert len(launches(jax.grad(loss), *SQUARES)) >= 3
+    assert "dot_general" in lowered(loss, *SQUARES).as_text()
+
+
+def test_what_is_left_to_xla():
+    assert not launches(max_plus, *shaped((512, 16), (16, 512)))
+    assert not launches(contract.matmul, *SQUARES)
+    with contract.backend("plain"):
+        assert not launches(lambda a, b: max_plus(a, b), *SQUARES)
+    exported = jax.export.export(jax.jit(max_plus), platforms=["cuda"])(*SQUARES)
+    assert launch.TARGET not in exported.mlir_module()
+    cyclic = Semiring("cyclic", add=jnp.maximum, mul=jax.lax.rem, zero=-np.inf, one=0)
+    assert not launches(partial(contract.matmul, semiring=cyclic), *SQUARES)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_only_code_that_xla_cannot_cut_takes_a_kernel():
+    mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("x", "y"))
+    a = jax.ShapeDtypeStruct((64, 64), "float32", sharding=NamedSharding(mesh, P("x")))
+    assert not launches(max_plus, a, SQUARES[1])
+    mapped = partial(jax.shard_map, max_plus, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
+    assert launches(mapped(), a, SQUARES[1])
+    assert not launches(mapped(axis_names={"x"}), a, SQUARES[1])
+
+
+def test_a_multiply_and_an_add_round_apart():
+    ring = Semiring("affine", add=jnp.maximum, mul=lambda a, b: a * b + a, zero=-np.inf, one=0)
+    (call,) = launches(partial(contract.matmul, semiring=ring), *SQUARES)
+    # Without the rounding mode, the assembler would be free to fuse them.
+    assert set(re.findall(r"\b(?:fma|mul|add)\S*\.f32", call["kernel_data"])) == {
+        "mul.rn.f32",
+        "add.rn.f32",
+    }
+
+
+def test_a_plan_names_its_kernels(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(trial, "cuda_device", object)
+    plan = partial(contract.plan, PRODUCT, semiring="max_plus")
+    assert plan(*shaped((4096, 4096), (4096, 4096))).steps[0].kernel == "tiled 128x128 (cuda)"
+    assert plan(*shaped((64, 2), (2, 64))).steps[0].reason == "XLA fuses short sums"
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+@pytest.mark.parametrize(
+    ("job", "ring", "dtype", "rows", "depth", "columns"),
+    [
+        (contract.einsum, "max_plus", "float32", 4096, 4096, 4096),
+        (contract.decode, "max_plus", "float32", 4095, 4097, 4093),
+        (contract.einsum, "min_plus", "int32", 4096, 4096, 4096),
+        (contract.einsum, LUKASIEWICZ, "float32", 1000, 1000, 1000),
+        (contract.einsum, "log", "float32", 2048, 2048, 2048),
+        (contract.decode, "max_times", "float32", 1, 1 << 24, 1),
+    ],
+)
+def test_kernels_assemble_without_spills(tmp_path, job, ring, dtype, rows, depth, columns):
+    arguments = shaped((rows, depth), (depth, columns), dtype=dtype)
+    calls = launches(partial(job, PRODUCT, semiring=ring), *arguments)
+    assert calls
+    for call in calls:
+        (tmp_path / "k.ptx").write_text(call["kernel_data"])
+        for architecture in ("sm_80", "sm_90"):
+            command = ["ptxas", "-v", f"-arch={architecture}", "k.ptx", "-o", "k.cubin"]
+            done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+            assert " 0 bytes spill stores" in done.stderr
+
+
+@pytest.fixture
+def untried(monkeypatch):
+    """A process that has a device and has not tried it yet."""
+    pretended = types.SimpleNamespace(compute_capability="9.0", local_hardware_id=0)
+    monkeypatch.setattr(trial, "cuda_device", lambda: pretended)
+    monkeypatch.setattr(trial, "failure", REAL_FAILURE)
+    monkeypatch.delenv("SEMIRING_GPU_TRIAL", raising=False)
+    trial._failure.cache_clear()
+    yield pretended
+    trial._failure.cache_clear()
+
+
+def falls_back_with_one_warning(reason):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rows in (20, 21):
+            arrays = operands("max_plus", PRODUCT, {"i": rows, "j": 17, "k": 20})
+            check("max_plus", PRODUCT, arrays)
+    assert [bool(re.search(reason, str(each.message))) for each in caught] == [True]
+
+
+@pytest.mark.parametrize(
+    ("program", "seconds", "reason"),
+    [
+        ("import os; os.kill(os.getpid(), 9)", 60, "exit status -9"),
+        ("raise RuntimeError('no such target')", 60, "no such target"),
+        ("pass", 60, "exit status 0"),
+        ("import time; time.sleep(60)", 0.1, "did not end"),
+    ],
+)
+def test_a_failed_trial_warns_once_and_keeps_values(untried, monkeypatch, program, seconds, reason):
+    monkeypatch.setattr(trial, "_PROGRAM", program)
+    monkeypatch.setattr(trial, "_SECONDS", seconds)
+    falls_back_with_one_warning(reason)
+
+
+def test_a_trial_that_cannot_start(untried, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+    falls_back_with_one_warning("FileNotFoundError")
+
+
+def test_an_old_device(untried):
+    untried.compute_capability = "7.5"
+    falls_back_with_one_warning("compute capability 8.0")
+
+
+def test_a_passed_trial_opens_the_route(untried, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    untried.local_hardware_id = 1
+    test = "import os; assert os.environ['CUDA_VISIBLE_DEVICES'] == '3'"
+    monkeypatch.setattr(trial, "_PROGRAM", f"{test}; print({trial.PASSED!r})")
+    assert launches(max_plus, *SQUARES)
+
+
+def test_a_fault_in_the_generator_keeps_values(monkeypatch):
+    monkeypatch.setattr(device, "ptx", lambda module: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+        check("max_plus", PRODUCT, operands("max_plus", PRODUCT, dict.fromkeys("ijk", 20)))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_the_route_works_on_this_device():
+    assert trial.failure() is None
