@@ -91,7 +91,10 @@ class Pruner:
         block, function = self.block, self.function
         self.first, self.depth = first, (terms + (GRAIN - 1)) & -GRAIN
         a, b = (reads(block.reducer, (node,))[0] for node in self.nodes)
-        rows, columns = (block.row_at[a], (block.rows + 7) & -8), (block.column_at[b], block.padded_columns)
+        rows, columns = (
+            (block.row_at[a], (block.rows + 7) & -8),
+            (block.column_at[b], block.padded_columns),
+        )
         copy(starts[a], rows, (block.term_at[a], self.depth), self.left, self.pitch, self.depth)
         copy(starts[b], (block.term_at[b], self.depth), columns, self.right, self.width, self.width)
         with function.loop(0, block.columns, self.width) as column:
@@ -185,7 +188,9 @@ class Pruner:
             self.arithmetic.identity(lanes),
             np.dtype(f"int{8 * self.dtype.itemsize}"),
         )
-        groups = ((self.depth > 640) & self.first.equals(0)).select(function.constant(GRAIN), GRAIN // 2)
+        groups = ((self.depth > 640) & self.first.equals(0)).select(
+            function.constant(GRAIN), GRAIN // 2
+        )
         step = min(2 * lanes, GRAIN // 2)
         hoist, check = self._hoister(0)
         with function.loop(0, groups, step) as group:
@@ -269,7 +274,9 @@ class Pruner:
         with function.loop(0, self.depth // GRAIN) as word:
             for i in range(GRAIN // lanes):
                 pair = ((x + (word * GRAIN + i * lanes)).load(lanes) for x in (entries, bounds))
-                (bound,) = self.arithmetic.evaluate((self.term,), dict(zip(self.nodes, pair)), lanes)
+                (bound,) = self.arithmetic.evaluate(
+                    (self.term,), dict(zip(self.nodes, pair)), lanes
+                )
                 mask = self.order.beats(bound, limit).bits().resize(masks.dtype)
                 masks[word * (GRAIN // lanes) + i] = mask
 

@@ -1,0 +1,44 @@
+"""For kernels that are not folds: elements as lists of values, and traced functions on them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from contract.kernels import operations
+from contract.kernels.builder import Function, Value
+from contract.kernels.memory import Pointer
+from semiring.algebra import Dtypes
+from semiring.expression import Expression, node
+
+
+def apply(
+    function: Function, expression: Expression, arguments: Sequence[Value], lanes: int
+) -> list[Value]:
+    """Emit a traced function of `arguments`, of which the scalars widen to `lanes`."""
+    known = {node("input", x.dtype, index=i): x.splat(lanes) for i, x in enumerate(arguments)}
+    return operations.evaluate(function, expression, known, lanes)
+
+
+def views(addresses: Value, *groups: Dtypes) -> list[list[Pointer]]:
+    """A kernel's views, in groups of these dtypes."""
+    table, position = Pointer.to(addresses), itertools.count()
+    return [[Pointer.to(table[next(position)], dtype) for dtype in group] for group in groups]
+
+
+def load(parts: Sequence[Pointer], at: Value | int, lanes: int = 1) -> list[Value]:
+    return [(part + at).load(lanes) for part in parts]
+
+
+def store(parts: Sequence[Pointer], at: Value | int, element: Sequence[Value]) -> None:
+    for part, value in zip(parts, element):
+        (part + at).store(value)
+
+
+def splat(element: Sequence[Value], lanes: int) -> list[Value]:
+    return [value.splat(lanes) for value in element]
+
+
+def lanes_within(size: int, most: int) -> int:
+    """The most lanes that fit in `size`, so that a last vector can move back from the edge."""
+    return min(most, 1 << size.bit_length() - 1)

@@ -1,0 +1,95 @@
+"""Closure by a loop over blocks of pivots, in JAX: for any platform, and for a mesh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from contract.paths.kleene import Kleene
+from contract.paths.matrices import Operations, filled
+from semiring.elements import Parts
+
+_BLOCKS = 8
+"""A derivative keeps the matrix once for each block, so a fixed number keeps it quadratic."""
+ROWS, COLUMNS = -2, -1
+
+
+class Tile:
+    """The part of a matrix that is held here: by default, all of it."""
+
+    def origin(self, axis: int) -> Any:
+        """Its first row or column."""
+        return 0
+
+    def share(self, panel: Any, is_held: Any, axis: int) -> Any:
+        """The `panel` of the one tile along `axis` in which it `is_held`."""
+        return panel
+
+
+def eliminate(
+    operations: Operations,
+    x: Parts,
+    tile: Tile,
+    width: int,
+    count: int,
+    close: Callable[[Parts], Parts],
+) -> Parts:
+    """The tile's part of the closure, by `count` blocks of `width` pivots, which `close` closes.
+
+    No block may straddle two tiles.
+    """
+
+    def step(x: Parts, first: Any) -> tuple[Parts, None]:
+        at = {axis: first - tile.origin(axis) for axis in (ROWS, COLUMNS)}
+        held = {axis: (at[axis] >= 0) & (at[axis] < x[0].shape[axis]) for axis in at}
+
+        def cut(part: Any, axis: int) -> Any:
+            return lax.dynamic_slice_in_dim(
+                part, at[axis], width, axis, allow_negative_indices=False
+            )
+
+        def take(parts: Parts, axis: int) -> Parts:
+            return tuple(tile.share(cut(part, axis), held[axis], axis) for part in parts)
+
+        def put(parts: Parts, panel: Parts, axis: int) -> Parts:
+            return tuple(
+                lax.dynamic_update_slice_in_dim(
+                    part,
+                    jnp.where(held[axis], new, cut(part, axis)),
+                    at[axis],
+                    part.ndim + axis,
+                    allow_negative_indices=False,
+                )
+                for part, new in zip(parts, panel)
+            )
+
+        row, column = take(x, ROWS), take(x, COLUMNS)
+        pivot = close(take(row, COLUMNS))
+        row = put(operations.matmul(pivot, row), pivot, COLUMNS)
+        x = put(x, filled(operations.algebra.zero, column), COLUMNS)
+        return put(operations.add(x, operations.matmul(column, row)), row, ROWS), None
+
+    return lax.scan(step, x, jnp.arange(count, dtype=jnp.int32) * width)[0]
+
+
+def padded(x: Parts, zero: Parts, size: int) -> Parts:
+    """The graph with lone vertices added, up to `size`."""
+    extra = [(0, 0, 0)] * (x[0].ndim - 2) + [(0, size - x[0].shape[-1], 0)] * 2
+    return tuple(lax.pad(part, lax.full_like(part, z, shape=()), extra) for part, z in zip(x, zero))
+
+
+def close_plainly(kleene: Kleene, captured: Parts, backend: str, x: Parts) -> Parts:
+    """The closure of one matrix."""
+    n = x[0].shape[-1]
+    if n == 1:
+        return kleene.star(x, captured)
+    width = -(-n // _BLOCKS)
+    count = -(-n // width)
+    close = functools.partial(close_plainly, kleene, captured, backend)
+    whole = padded(x, kleene.algebra.zero, width * count)
+    result = eliminate(kleene.operations(captured, backend), whole, Tile(), width, count, close)
+    return tuple(part[:n, :n] for part in result)

@@ -1,0 +1,147 @@
+"""`chain`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from contract import operands
+from contract.kernels.chain import Wanted
+from contract.kernels.host import current_backend
+from contract.paths.intake import inside, naming
+from contract.paths.posteriors import Chain
+from contract.paths.recurrence import Model
+from contract.paths.routine import as_items
+from semiring.algebra import specialise
+from semiring.definition import Semiring
+from semiring.elements import Parts
+from semiring.registry import get
+
+Shape = tuple[int, ...]
+
+
+def chain(
+    start: Any,
+    transition: Any,
+    steps: Any,
+    *,
+    semiring: Semiring | str,
+    lengths: Any = None,
+    return_path: bool = False,
+) -> Any:
+    """The sum over state sequences of `start[s0] steps[0, s0] transition[s0, s1] steps[1, s1] ...`.
+
+    Args:
+        start: Of shape [..., K]. Leading axes are batches, here and below, and broadcast.
+        transition: From a row to a column. It broadcasts against [..., T - 1, K, K], so [K, K] is
+            shared by all steps, and [B, 1, K, K] gives each sequence of a batch its own.
+        steps: Of shape [..., T, K], such as the log probability of each observation in each state.
+        semiring: "log" for the forward algorithm, "max_plus" for Viterbi, or any other.
+        lengths: Each sequence's own T. Whatever lies past it is ignored.
+        return_path: Whether to return a best sequence too: -1 past its length, and throughout if
+            the value is the semiring's zero or NaN.
+
+    >>> steps = [[2, 0], [0, 1], [0, 5]]
+    >>> chain([0, 0], [[0, -1], [-1, 0]], steps, semiring="max_plus", return_path=True)
+    (Array(7, dtype=int32), Array([0, 1, 1], dtype=int32))
+    """
+    ring = get(semiring)
+    with naming("chain(start, transition, steps)"):
+        given, forms = operands.accept((start, transition, steps), ring)
+        algebra, captured = specialise(ring, operands.promote(forms, ring))
+        if return_path and not algebra.selects:
+            raise ValueError(
+                f'semiring "{ring.name}" adds sequences up and does not select one, so it has no '
+                "path. Use one whose add is max or min."
+            )
+        shapes = tuple(shape for shape, _ in forms)
+        _check_shapes(*shapes)
+        lengths = _accept_lengths(lengths, shapes[2][-2])
+        batch = _batch(*shapes, np.shape(lengths))
+        given = operands.for_transfer(given, False)
+    routine = Chain(algebra, current_backend(), Wanted.PATH if return_path else Wanted.VALUE)
+    return _chain(routine, batch, given, lengths, captured)
+
+
+def _check_shapes(start: Shape, transition: Shape, steps: Shape) -> None:
+    if len(steps) < 2:
+        raise ValueError(f"steps must have the shape [..., T, K], not {steps}.")
+    time, size = steps[-2:]
+    for name, shape, wanted in (
+        ("start", start, (size,)),
+        ("transition", transition, (max(time - 1, 0), size, size)),
+    ):
+        if any(have not in (1, want) for have, want in zip(shape[::-1], wanted[::-1])):
+            hint = " One matrix for each sequence has the shape [B, 1, K, K]." * (len(wanted) > 1)
+            raise ValueError(
+                f"{name} has shape {shape}, which does not broadcast against "
+                f"[..., {', '.join(map(str, wanted))}], as steps of shape {steps} need.{hint}"
+            )
+
+
+def _accept_lengths(lengths: Any, time: int) -> Any:
+    if lengths is None:
+        return None
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lengths))
+    lengths = jnp.asarray(lengths) if is_traced else np.asarray(lengths)
+    if lengths.size and lengths.dtype.kind not in "iu":
+        raise TypeError(f"lengths must be integers, not {lengths.dtype}.")
+    if is_traced:
+        return lengths
+    if (wrong := lengths[(lengths < 0) | (lengths > time)]).size:
+        raise ValueError(
+            f"lengths holds {wrong[0]}, but must be from 0 to {time}, the steps given."
+        )
+    return lengths.astype(np.int32)
+
+
+@functools.lru_cache(maxsize=256)
+def _batch(start: Shape, transition: Shape, steps: Shape, lengths: Shape) -> Shape:
+    leading = start[:-1], transition[:-3], steps[:-2], lengths
+    try:
+        return np.broadcast_shapes(*leading)
+    except ValueError:
+        raise ValueError(
+            "the batch axes do not broadcast: start has {}, transition {}, steps {} and lengths "
+            "{}.".format(*leading)
+        ) from None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _chain(routine: Chain, batch: Shape, *arguments: Any) -> Any:
+    algebra = routine.algebra
+
+    def items(parts: Parts, *shape: int) -> Parts:
+        whole = (jnp.broadcast_to(x, (*x.shape[: -len(shape)], *shape)) for x in parts)
+        return tuple(as_items(x, batch, len(shape)) for x in whole)
+
+    def body(given: list[Any], lengths: Any, captured: Parts) -> Any:
+        start, transition, steps = (operands.as_elements(x, algebra) for x in given)
+        time, size = steps[0].shape[-2:]
+        lengths = jnp.clip(jnp.asarray(time if lengths is None else lengths, np.int32), 0, time)
+        if not math.prod(batch) * time * size:
+            is_empty = jnp.broadcast_to(lengths == 0, batch)
+            parts = [jnp.where(is_empty, *pair) for pair in zip(algebra.one, algebra.zero)]
+            path = [jnp.full((*batch, time), -1, np.int32)]
+        else:
+            moves = transition[0].shape[-3] if transition[0].ndim > 2 else 1
+            if moves == 0:  # a single step, for which any matrix will do
+                transition, moves = tuple(map(jnp.asarray, algebra.zero)), 1
+            model = Model(
+                items(start, size),
+                items(transition, moves, size, size),
+                items(steps, time, size),
+                jnp.broadcast_to(lengths, batch).reshape(-1),
+                tuple(x[None] for x in captured),
+            )
+            results = [x.reshape(batch + x.shape[1:]) for x in routine(*model.arrays)]
+            parts, path = results[: len(steps)], results[len(steps) :]
+        value = algebra.result(parts)
+        return (value, *path) if routine.wanted is Wanted.PATH else value
+
+    return inside(body, *arguments)

@@ -1,0 +1,157 @@
+"""The primitive for algorithms that are one custom call on CPU, and a loop of JAX elsewhere."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+from contract.kernels import host, loading, runtime
+from contract.kernels.costs import Recipe
+from contract.kernels.launch import Call
+from contract.lowering import lower_function
+from contract.primitive import vary_alike
+from contract.program import Buffer
+
+Shapes = Sequence[tuple[int, ...]]
+
+routine_p = Primitive("semiring_routine")
+routine_p.multiple_results = True
+
+
+class Routine(abc.ABC):
+    """An algorithm on a batch of items. Subclasses are frozen dataclasses.
+
+    Every argument has a leading axis, with an entry for each item.
+    """
+
+    shares = False
+    """Whether an argument may have one entry instead, which all items share."""
+
+    @abc.abstractmethod
+    def results(self, shapes: Shapes) -> list[Buffer]:
+        """The results of one item, from the shapes of its arguments."""
+
+    @abc.abstractmethod
+    def plain(self, *arrays: Any) -> Sequence[Any]:
+        """The results of one item, in JAX."""
+
+    @abc.abstractmethod
+    def call(self, shapes: Shapes) -> Call | None:
+        """The custom call for a batch with arguments of these shapes, if kernels can do it."""
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        """The results and their tangents."""
+        return jax.jvp(self.plainly, tuple(primals), tuple(tangents))
+
+    def __call__(self, *arrays: Any) -> list[jax.Array]:
+        return list(routine_p.bind(*vary_alike(arrays), routine=self))
+
+    def plainly(self, *arrays: Any) -> list[Any]:
+        """The results of a batch, in JAX."""
+        if all(len(x) == 1 for x in arrays):
+            return [result[None] for result in self.plain(*(x[0] for x in arrays))]
+        mapped = jax.vmap(self.plain, [None if len(x) == 1 else 0 for x in arrays])
+        return list(mapped(*(x[0] if len(x) == 1 else x for x in arrays)))
+
+    def outputs(self, shapes: Shapes) -> list[Buffer]:
+        """The results of a batch."""
+        results = self.results([shape[1:] for shape in shapes])
+        return [Buffer((count_items(shapes), *shape), dtype) for shape, dtype in results]
+
+    def one_step(
+        self, shapes: Shapes, recipes: tuple[Recipe, ...], tasks: int, words: Sequence[int]
+    ) -> Call:
+        """A call of one kernel, whose views are the arguments and then the results."""
+        outputs = self.outputs(shapes)
+        views = [(i, 0, 0) for i in range(len(shapes) + len(outputs))]
+        step = runtime.encode_step(tasks, range(len(recipes)), views, words)
+        return Call(loading.target(recipes), runtime.encode_call([step], False), outputs)
+
+
+def count_items(shapes: Shapes) -> int:
+    return max(shape[0] for shape in shapes)
+
+
+def unit_of(backend: str) -> host.Unit | None:
+    """The vector unit to make kernels for, or None if there are to be none."""
+    return None if backend == "plain" or loading.failure() else host.unit_for(backend)
+
+
+@routine_p.def_impl
+def _eagerly(*arrays: Any, routine: Routine) -> Any:
+    with jax.disable_jit(False):
+        return _jitted(routine, *arrays)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _jitted(routine: Routine, *arrays: Any) -> Any:
+    return routine(*arrays)
+
+
+@routine_p.def_abstract_eval
+def _shapes(*avals: Any, routine: Routine) -> list[Any]:
+    model = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
+    sharding = model.sharding.update(spec=PartitionSpec())
+    return [
+        jax.core.ShapedArray(*buffer, sharding=sharding, manual_axis_type=model.mat)
+        for buffer in routine.outputs([aval.shape for aval in avals])
+    ]
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, routine: Routine) -> Any:
+    arrays = [x[None] if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(arrays, axes)]
+    size = next(len(x) for x, at in zip(arrays, axes) if at is not None)
+    shapes = [x.shape[1:] for x in arrays]
+    outputs, items = routine.outputs(shapes), count_items(shapes)
+    if size == 0:
+        return [jnp.zeros((0, *shape), dtype) for shape, dtype in outputs], [0] * len(outputs)
+    if not routine.shares:
+        arrays = [jnp.broadcast_to(x, (size, *x.shape[1:])) for x in arrays]
+    results = routine(*(as_items(x, (size, items), x.ndim - 2) for x in arrays))
+    return [x.reshape(size, *shape) for x, (shape, _) in zip(results, outputs)], [0] * len(outputs)
+
+
+def as_items(x: Any, batch: tuple[int, ...], rank: int) -> Any:
+    """`x` with one axis before its last `rank`: the flattened `batch`, or 1 if it is shared."""
+    leading, item = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
+    if any(size != 1 for size in leading):
+        x = jnp.broadcast_to(x, (*batch, *item))
+    return x.reshape(-1, *item)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, routine: Routine) -> Any:
+    primals = [jnp.asarray(x) for x in primals]
+    results, slopes = routine.jvp(primals, [ad.instantiate_zeros(t) for t in tangents])
+    return results, [
+        ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None or t.dtype == jax.dtypes.float0 else t
+        for x, t in zip(results, slopes)
+    ]
+
+
+def _lower_plain(ctx: Any, *operands: Any, routine: Routine) -> Any:
+    return lower_function(ctx, routine.plainly, operands)
+
+
+def _lower_cpu(ctx: Any, *operands: Any, routine: Routine) -> Any:
+    exported = ctx.module_context.lowering_parameters.for_export
+    call = None if exported else routine.call([aval.shape for aval in ctx.avals_in])
+    if call is None:
+        return _lower_plain(ctx, *operands, routine=routine)
+    avals = [jax.core.ShapedArray(*buffer) for buffer in call.results]
+    rule = jax.ffi.ffi_lowering(call.target)
+    results = rule(ctx.replace(avals_out=avals), *operands, words=call.words)
+    return list(results)[: len(ctx.avals_out)]
+
+
+batching.primitive_batchers[routine_p] = _batch
+ad.primitive_jvps[routine_p] = _jvp
+mlir.register_lowering(routine_p, _lower_plain)
+mlir.register_lowering(routine_p, _lower_cpu, platform="cpu")

@@ -1,0 +1,113 @@
+"""`closure` on a mesh: each device keeps one tile, and sees one panel of pivots at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from contract.kernels.host import current_backend
+from contract.paths import closures, sparse
+from contract.paths.blocked import COLUMNS, ROWS, Tile, eliminate, padded
+from contract.paths.elimination import Elimination
+from contract.primitive import vary_alike
+from semiring.definition import Semiring
+from semiring.elements import Parts
+from shard.meshes import AnyMesh, entered, free_axes, on_mesh, per_device, place, resolve
+
+_WIDEST = 512
+"""Pivots in a panel. Wider panels make faster products, and more work that devices repeat."""
+_FEWEST_PANELS = 8
+
+
+def closure(a: Any, *, semiring: Semiring | str, mesh: AnyMesh | None = None) -> Any:
+    """`contract.closure` with rows cut over the mesh's first axis, and columns over the others.
+
+    The result is cut in the same way, along each side that its mesh axes divide.
+
+    >>> closure([[jnp.inf, 2.0], [3.0, jnp.inf]], semiring="min_plus").tolist()
+    [[0.0, 2.0], [3.0, 0.0]]
+    """
+    kleene, shape, given, captured = closures.accept(a, semiring)
+    mesh = resolve(mesh, given)
+    if not math.prod(shape) or not free_axes(mesh):
+        return closures.closure(a, semiring=semiring)
+    grid = _Grid(mesh, shape)
+    spec = PartitionSpec() if isinstance(given, sparse.Edges) else grid.spec(shape[-1])
+    with entered(mesh):
+        given = jax.tree.map(lambda x: place(x, mesh, spec), given)
+        return _compiled(Elimination(kleene, current_backend()), grid)(given, captured)
+
+
+@dataclass(frozen=True)
+class _Grid(Tile):
+    mesh: AnyMesh
+    shape: tuple[int, ...]
+
+    def names(self, axis: int) -> tuple[str, ...]:
+        names = tuple(free_axes(self.mesh))
+        return names[:1] if axis == ROWS else names[1:]
+
+    def count(self, axis: int) -> int:
+        return math.prod(self.mesh.shape[name] for name in self.names(axis))
+
+    @functools.cached_property
+    def panels(self) -> tuple[int, int]:
+        """Their width and their number, which every side's count of tiles divides."""
+        n, unit = self.shape[-1], math.lcm(self.count(ROWS), self.count(COLUMNS))
+        count = unit * -(-max(min(n, _FEWEST_PANELS), -(-n // _WIDEST)) // unit)
+        return -(-n // count), count
+
+    @property
+    def size(self) -> int:
+        """The side of the padded matrix."""
+        return math.prod(self.panels)
+
+    def spec(self, size: int) -> PartitionSpec:
+        sides = (() if size % self.count(axis) else self.names(axis) for axis in (ROWS, COLUMNS))
+        return PartitionSpec(*[None] * (len(self.shape) - 2), *(side or None for side in sides))
+
+    def origin(self, axis: int) -> Any:
+        names = self.names(axis)
+        return lax.axis_index(names) * (self.size // self.count(axis)) if names else 0
+
+    def share(self, panel: Any, is_held: Any, axis: int) -> Any:
+        # Adding zeros changes no value, infinities and NaN included.
+        own = jnp.where(is_held, panel, jnp.zeros_like(panel))
+        return lax.psum(own, self.names(axis)).astype(panel.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(routine: Elimination, grid: _Grid) -> Callable[..., Any]:
+    kleene, algebra, n = routine.kleene, routine.kleene.algebra, grid.shape[-1]
+    tiled, (width, count) = grid.spec(grid.size), grid.panels
+
+    def on_device(x: Any, captured: Parts) -> Parts:
+        if isinstance(x, sparse.Edges):
+            tile = tuple(grid.size // grid.count(axis) for axis in (ROWS, COLUMNS))
+            x = sparse.as_elements(x, algebra, tile, grid.origin(ROWS), grid.origin(COLUMNS))
+
+        def close(block: Parts) -> Parts:
+            flat = tuple(part.reshape(-1, width, width) for part in block)
+            return tuple(part.reshape(block[0].shape) for part in routine.close(flat, captured))
+
+        operations = kleene.operations(captured, routine.backend)
+        return eliminate(operations, tuple(vary_alike(kleene.admit(x))), grid, width, count, close)
+
+    def whole(x: Any, captured: Parts) -> Any:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            spec = PartitionSpec()
+            if not isinstance(x, sparse.Edges):
+                x = padded(sparse.as_elements(x, algebra, grid.shape), algebra.zero, grid.size)
+                spec = tiled
+            closed = per_device(on_device, grid.mesh, (spec, PartitionSpec()), tiled)(x, captured)
+            return algebra.result([part[..., :n, :n] for part in closed])
+
+    return jax.jit(on_mesh(whole, grid.mesh, grid.spec(n)))

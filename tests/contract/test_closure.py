@@ -1,0 +1,302 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from graphs import INF, directed, problem, shortest, widest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse.csgraph import dijkstra
+
+import contract
+from contract.paths import closure, power, route
+from semiring import Semiring
+
+NAMES = "min_plus max_plus max_times max_min min_max boolean plus_times log".split()  # noqa: SIM905
+TOP = np.iinfo(np.int32).max
+
+
+def check_routes(a, distances, before, pairs, measure=np.sum, zero=INF, rtol=0):
+    distances, before = np.asarray(distances), np.asarray(before)
+    for i, j in pairs:
+        if i == j and before[i, j] < 0:
+            assert route(before, i, j) == [i]
+        elif distances[i, j] == zero:
+            assert before[i, j] == -1 and route(before, i, j) == []
+        elif distances[i, j] == -INF:
+            with pytest.raises(ValueError, match="unbounded"):
+                route(before, i, j)
+        else:
+            stops = route(before, i, j)
+            assert (stops[0], stops[-1]) == (i, j) and len(set(stops)) == len(stops)
+            assert_allclose(measure(a[stops[:-1], stops[1:]]), distances[i, j], rtol=rtol)
+
+
+def some_pairs(n, count=300):
+    return np.random.default_rng(n).integers(0, n, (count, 2))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_built_in_semirings(name, lowering):
+    a, expected = problem(name, 1, 101 if lowering == "auto" else 11)
+    assert_allclose(closure(a, semiring=name), expected, rtol=2e-5, atol=1e-6 * (name == "log"))
+
+
+@pytest.mark.parametrize("n", [1, 2, 7, 48, 49, 130])
+def test_directed_graphs(n):
+    """Unreachable pairs, zero weights, negative edges and negative cycles, as one batch."""
+    kinds = [{}, {"high": 1}, {"high": 0}, {"high": 2, "shift": 9}, {"low": -1}, {"low": -3}]
+    graphs = [
+        directed(seed, n, degree / n, **kind)
+        for seed, (kind, degree) in enumerate(itertools.product(kinds, (1.2, 4)))
+    ]
+    found = closure(graphs, semiring="min_plus", return_predecessors=True)
+    for a, distances, before in zip(graphs, *found):
+        assert_array_equal(distances, shortest(a))
+        check_routes(a, distances, before, some_pairs(n, 100))
+
+
+@pytest.mark.parametrize(
+    ("name", "a", "expected"),
+    [
+        ("min_plus", [[5]], [[0]]),
+        ("min_plus", [[-1, 2], [INF, INF]], [[-INF, -INF], [INF, 0]]),
+        ("min_plus", [[INF, 0], [1e-9, INF]], [[0, 0], [1e-9, 0]]),
+        ("max_times", [[2, 0], [0.5, 0]], [[INF, 0], [INF, 1]]),
+        ("plus_times", [[2, 0], [0, 0.5]], [[INF, 0], [0, 2]]),
+        ("plus_times", [[0, 3], [0, 0]], [[1, 3], [0, 1]]),
+        ("plus_times", [[0, -1.0], [0, 0]], np.full((2, 2), np.nan)),
+        ("log", [[0, -INF], [-INF, -1e-9]], [[INF, -INF], [-INF, 20.723266]]),
+    ],
+)
+def test_edge_values(name, a, expected, lowering):
+    assert_allclose(closure(a, semiring=name), expected, rtol=1e-6)
+
+
+def test_divergence_and_nan_in_large_matrices():
+    a, expected = problem("plus_times", 2, 101)
+    a[:, 70] = a[70] = 0
+    expected = np.linalg.inv(np.eye(101) - a.astype(np.float64))
+    a[70, 70], expected[70, 70] = 2, INF
+    assert_allclose(closure(a, semiring="plus_times"), expected, rtol=2e-5, atol=1e-9)
+    a = np.stack([directed(0, 101)] * 2)
+    a[1, 90, 3] = np.nan
+    found, before = closure(a, semiring="min_plus", return_predecessors=True)
+    assert np.isfinite(found[0]).all() and np.isnan(found[1]).all()
+    with pytest.raises(ValueError, match="NaN"):
+        route(before[1], 0, 1)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int16", "uint8", "float16"])
+def test_dtypes(dtype):
+    a = directed(3, 60, 0.03, low=-2 * (dtype != "uint8"))
+    limits = (-INF, INF) if dtype == "float16" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    found, before = closure(
+        np.clip(a.astype(float), *limits).astype(dtype),
+        semiring="min_plus",
+        return_predecessors=True,
+    )
+    assert found.dtype == dtype
+    assert_array_equal(found, np.clip(shortest(a), *limits))
+    check_routes(a, shortest(a), before, some_pairs(60))
+
+
+def test_routes_where_cycles_cost_nothing(lowering):
+    n = 21
+    pairs = list(np.ndindex(n, n))
+    a = directed(4, n, 0.2, high=1, shift=5) * np.float32(0.125)
+    check_routes(a, *closure(a, semiring="min_plus", return_predecessors=True), pairs)
+    # Beside 1e9 the small weights vanish, so that every edge between them seems a best one.
+    a = directed(5, n, 0.3, low=1)
+    a[0], a[:, 0], a[0, n - 1] = INF, INF, 1e9
+    check_routes(a, *closure(a, semiring="min_plus", return_predecessors=True), pairs, rtol=1e-6)
+    a = -directed(6, n, 0.2)
+    found, before = closure(a, semiring="max_min", return_predecessors=True)
+    assert_array_equal(found, widest(a))
+    check_routes(a, found, before, pairs, np.min, -INF)
+    a = np.float32(1e-5) ** directed(7, n, 0.15, high=1)
+    found = closure(a, semiring="max_times", return_predecessors=True)
+    check_routes(a, *found, pairs, np.prod, 0, 1e-5)
+    check_routes(a > 0, *closure(a, semiring="boolean", return_predecessors=True), pairs, np.all, 0)
+
+
+def test_a_copy_of_a_built_in_needs_no_star():
+    mine = Semiring("mine", add=jnp.minimum, mul=lambda a, b: b + a, zero=INF, one=0)
+    a = directed(8, 9, 0.3, low=-2)
+    assert_array_equal(closure(a, semiring=mine), shortest(a))
+    fuzzy = Semiring("fuzzy", add=jnp.maximum, mul=jnp.minimum, zero=0, one=1)
+    assert closure([[0, 0.5], [0, 0]], semiring=fuzzy).tolist() == [[1, 0.5], [0, 1]]
+
+
+def test_a_semiring_whose_mul_does_not_commute(lowering):
+    """Elements are upper triangular 2x2 matrices, so the closure inverts a block matrix."""
+
+    def star(x):
+        p, r = 1 / (1 - x[0]), 1 / (1 - x[2])
+        return p, p * x[1] * r, r
+
+    ring = Semiring(
+        "triangles",
+        add=lambda x, y: tuple(a + b for a, b in zip(x, y)),
+        mul=lambda x, y: (x[0] * y[0], x[0] * y[1] + x[1] * y[2], x[2] * y[2]),
+        zero=(0, 0, 0),
+        one=(1, 0, 1),
+        star=star,
+    )
+    n = 55 if lowering == "auto" else 5
+    p, q, r = np.random.default_rng(0).uniform(-1, 1, (3, n, n)) / n
+    whole = np.linalg.inv(np.eye(2 * n) - np.block([[p, q], [0 * q, r]]))
+    expected = whole[:n, :n], whole[:n, n:], whole[n:, n:]
+    assert_allclose(closure((p, q, r), semiring=ring), expected, atol=2e-6)
+    cube = np.linalg.matrix_power(np.block([[p, q], [0 * q, r]]), 3)
+    assert_allclose(power((p, q, r), 3, semiring=ring)[1], cube[:n, n:], atol=1e-7)
+
+
+def test_a_semiring_that_closes_over_a_traced_value():
+    a = np.random.default_rng(0).uniform(0, 0.1, (4, 4)).astype(np.float32)
+
+    def total(c):
+        ring = Semiring(
+            "scaled",
+            add=jnp.add,
+            mul=lambda x, y: c * x * y,
+            zero=0,
+            one=0.5,
+            star=lambda x: 0.5 / (1 - c * x),
+        )
+        return closure(a, semiring=ring).sum()
+
+    inverse = np.linalg.inv(np.eye(4) - 2 * a)
+    assert_allclose(jax.jit(total)(2.0), inverse.sum() / 2, rtol=1e-5)
+    assert np.isfinite(jax.grad(total)(2.0))
+
+
+def test_the_gradient_marks_the_route(lowering):
+    n = 50 if lowering == "auto" else 8
+    a = directed(9, n, 2.5 / n, high=2, shift=3)
+    _, before = closure(a, semiring="min_plus", return_predecessors=True)
+    gradient = jax.jit(jax.grad(lambda a, i, j: closure(a, semiring="min_plus")[i, j]))
+    for i, j in some_pairs(n, 40):
+        stops, expected = route(before, i, j), np.zeros((n, n))
+        expected[stops[:-1], stops[1:]] = 1
+        assert_array_equal(gradient(a, i, j), expected)
+
+
+@pytest.mark.parametrize("name", ["max_times", "max_min", "plus_times", "log", "mine"])
+def test_derivatives_match_differences(name, x64):
+    random = np.random.default_rng(1)
+    a, direction, weights = random.uniform(0.01, 0.2, (3, 2, 4, 4))
+    a = np.log(a) if name == "log" else a
+    mine = Semiring(
+        "mine", add=jnp.add, mul=jnp.multiply, zero=0, one=1, star=lambda x: 1 / (1 - x)
+    )
+
+    def loss(t):
+        found = closure(a + t * direction, semiring=mine if name == "mine" else name)
+        return (jnp.where(jnp.isfinite(found), found, 0) ** 2 * weights).sum()
+
+    slope = jax.jit(jax.grad(loss))
+    assert_allclose(slope(0.0), (loss(1e-6) - loss(-1e-6)) / 2e-6, rtol=1e-6)
+    assert_allclose(jax.jit(jax.grad(slope))(0.0), (slope(1e-6) - slope(-1e-6)) / 2e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["log", "plus_times"])
+def test_gradients_beside_zeros_and_divergence(name):
+    a = np.array([[2, 0, 0], [0, 0.5, 0], [0, 0.25, 0]], np.float32)
+    with np.errstate(divide="ignore"):
+        a = np.log(a) if name == "log" else a
+    gradient = jax.grad(lambda a: closure(a, semiring=name)[2, 1])(a)
+    assert np.isfinite(gradient).all()
+    assert_allclose([gradient[1, 1], gradient[2, 1]], [1, 1 if name == "log" else 2], rtol=1e-6)
+
+
+def test_a_gradient_takes_quadratic_memory():
+    gradient = jax.jit(jax.grad(lambda a: closure(a, semiring="min_plus").sum()))
+    compiled = gradient.lower(jax.ShapeDtypeStruct((200, 200), np.float32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 20 * 4 * 200**2
+
+
+def test_transformations():
+    a = np.stack([directed(seed, 6, 0.4) for seed in range(6)]).reshape(2, 3, 6, 6)
+    expected = np.reshape([shortest(x) for x in a.reshape(6, 6, 6)], a.shape)
+
+    def distances(a):
+        return closure(a, semiring="min_plus", return_predecessors=True)[0]
+
+    assert_array_equal(jax.vmap(distances, 1, 1)(a), expected)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert_array_equal(distances(a), expected)
+    exported = jax.export.export(jax.jit(distances))(a)
+    assert "custom_call @semiring" not in exported.mlir_module()
+    assert_array_equal(exported.call(a), expected)
+    assert distances(np.zeros((0, 0))).shape == (0, 0)
+    assert distances(np.zeros((0, 3, 3))).shape == (0, 3, 3)
+
+
+@pytest.mark.parametrize("unit", ["sse", "avx512"])
+def test_other_vector_units(unit):
+    a = directed(10, 37, high=1)
+    with contract.backend(unit):
+        found, before = closure(a, semiring="min_plus", return_predecessors=True)
+    assert_array_equal(found, shortest(a))
+    check_routes(a, found, before, some_pairs(37))
+
+
+@pytest.mark.parametrize("form", ["coo_array", "csr_matrix", "csc_array", "lil_matrix"])
+def test_a_missing_sparse_entry_is_no_edge(form):
+    a = getattr(scipy.sparse, form)(scipy.sparse.csr_array(([0, 4], ([0, 1], [1, 2])), (3, 3)))
+    expected = [[0, 0, 4], [TOP, 0, 4], [TOP, TOP, 0]]
+    assert closure(a, semiring="min_plus").tolist() == expected
+    assert closure(a * 0 * 1.0, semiring="max_times").tolist() == np.eye(3).tolist()
+
+
+@pytest.mark.parametrize("name", ["polish_grid_2383", "pa561"])
+def test_real_graphs(name, data, answers):
+    graph, known = np.load(data / "graphs" / f"{name}.npz"), answers["graphs"][name]
+    n = int(graph["n"])
+    a = scipy.sparse.csr_array((graph["weight"], (graph["src"], graph["dst"])), (n, n))
+    found, before = closure(a, semiring="min_plus", return_predecessors=True)
+    assert_allclose(found, dijkstra(a), rtol=1e-6)
+    assert_allclose(np.sum(np.asarray(found), dtype=float), known["sum_finite"], rtol=1e-6)
+    edges = np.where(a.toarray() > 0, a.toarray(), INF)
+    check_routes(edges, found, before, some_pairs(n, 1000), rtol=1e-6)
+
+
+def test_refusals():
+    square = np.zeros((2, 2))
+    with pytest.raises(ValueError, match='closure: semiring "xor_and" has no star'):
+        closure(square, semiring="xor_and")
+    with pytest.raises(ValueError, match=r"square matrix .* not \(2, 3\)"):
+        closure(np.zeros((2, 3)), semiring="min_plus")
+    with pytest.raises(ValueError, match="square matrix"):
+        closure(scipy.sparse.eye(2, 3), semiring="min_plus")
+    with pytest.raises(ValueError, match="no predecessors"):
+        closure(square, semiring="log", return_predecessors=True)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        closure([[2**40]], semiring="min_plus")
+    with pytest.raises(TypeError, match="non-negative reals"):
+        closure(square * 1j, semiring="plus_times")
+    with pytest.raises(ValueError, match="vertices are 0 to 1"):
+        route([[-1, 0], [1, -1]], 0, 2)
+    with pytest.raises(ValueError, match="matrix of integers"):
+        route(square, 0, 1)
+    with pytest.raises(ValueError, match="do not lead back"):
+        route([[-1, 2, 1]] * 3, 0, 1)
+    with pytest.raises(ValueError, match="no inverses"):
+        power(square, -1)
+    with pytest.raises(TypeError, match="must be an integer"):
+        power(square, 2.5)
+
+
+def test_power():
+    a = np.stack([directed(seed, 7, 0.5, low=-3) for seed in range(2)])
+    expected = np.broadcast_to(np.where(np.eye(7), 0, INF), a.shape)
+    for n in range(12):
+        assert_array_equal(power(a, n, semiring="min_plus"), expected)
+        expected = (expected[..., None] + a[:, None]).min(2)
+    assert power([[1, 1], [1, 0]], 40)[0, 1] == 102334155
+    assert power([[0.0, 1], [1, 0]], 10**30 + 1, semiring="max_times").tolist() == [[0, 1], [1, 0]]
+    assert np.isnan(power([[-1.0]], 1, semiring="max_times"))
+    logs = Semiring("logs", add=jnp.logaddexp, mul=jnp.add, zero=-INF, one=0, lift=jnp.log)
+    assert_allclose(power([[3.0]], 5, semiring=logs), [[5 * np.log(3)]], rtol=1e-6)
