@@ -3,40 +3,76 @@
 from __future__ import annotations
 
 import bisect
+import heapq
+from typing import NamedTuple
 
 from contract.program import Program
 
 ALIGNMENT = 64
+_LARGE = 128
+"""How many of the largest buffers may be placed by size, which takes quadratic time."""
+
+
+class _Life(NamedTuple):
+    """A buffer, from the first fold that writes it to the last that touches it."""
+
+    buffer: int
+    size: int
+    first: int
+    last: int
 
 
 def lay_out(program: Program) -> tuple[dict[int, int], int]:
     """Each intermediate buffer's byte offset, and the size of the block."""
-    external = {*range(program.arity), *program.results}
+    seen = {*range(program.arity), *program.results}
+    lives = []
+    for position, fold in enumerate(program.folds):
+        for buffer, *_ in fold.outputs:
+            if buffer not in seen:
+                seen.add(buffer)
+                size = -(-program.buffers[buffer].nbytes // ALIGNMENT) * ALIGNMENT
+                lives.append(_Life(buffer, size, position, program.last_use[buffer]))
+    # In order of time, small buffers split the gaps that large ones need later.
+    largest = heapq.nlargest(_LARGE, lives, key=lambda life: life.size)
+    offsets, size = _by_size(largest)
+    rest, more = _by_time([life for life in lives if life.buffer not in offsets])
+    offsets |= {buffer: size + offset for buffer, offset in rest.items()}
+    return min((offsets, size + more), _by_time(lives), key=lambda layout: layout[1])
+
+
+def _by_size(lives: list[_Life]) -> tuple[dict[int, int], int]:
+    """Put each as low as the earlier ones that live at the same time allow."""
+    placed: list[tuple[int, _Life]] = []
+    for life in lives:
+        offset = 0
+        for start, other in placed:
+            if other.first <= life.last and life.first <= other.last:
+                if offset + life.size <= start:
+                    break
+                offset = max(offset, start + other.size)
+        bisect.insort(placed, (offset, life))
+    size = max((offset + life.size for offset, life in placed), default=0)
+    return {life.buffer: offset for offset, life in placed}, size
+
+
+def _by_time(lives: list[_Life]) -> tuple[dict[int, int], int]:
+    """Put each in the tightest gap that there is when it is first written."""
     offsets: dict[int, int] = {}
     gaps: list[tuple[int, int]] = []  # free ranges below `top`, in order
+    live: list[tuple[int, int, int]] = []
     top = peak = 0
-
-    def size_of(buffer: int) -> int:
-        return -(-program.buffers[buffer].nbytes // ALIGNMENT) * ALIGNMENT
-
-    for position, fold in enumerate(program.folds):
-        for view in fold.outputs:
-            if view.buffer in external or view.buffer in offsets:
-                continue
-            size = size_of(view.buffer)
-            fits = [
-                (stop - start, i) for i, (start, stop) in enumerate(gaps) if stop - start >= size
-            ]
-            if fits:
-                spare, i = min(fits)
-                offsets[view.buffer], stop = gaps[i]
-                gaps[i : i + 1] = [(offsets[view.buffer] + size, stop)] * (spare > size)
-            else:
-                offsets[view.buffer], top = top, top + size
-                peak = max(peak, top)
-        for buffer in {view.buffer for view in (*fold.inputs, *fold.outputs)} - external:
-            if program.last_use[buffer] == position:
-                top = _release(gaps, offsets[buffer], offsets[buffer] + size_of(buffer), top)
+    for buffer, size, first, last in lives:
+        while live and live[0][0] < first:
+            top = _release(gaps, *heapq.heappop(live)[1:], top)
+        fits = [(stop - start, i) for i, (start, stop) in enumerate(gaps) if stop - start >= size]
+        if fits:
+            spare, i = min(fits)
+            offsets[buffer], stop = gaps[i]
+            gaps[i : i + 1] = [(offsets[buffer] + size, stop)] * (spare > size)
+        else:
+            offsets[buffer], top = top, top + size
+            peak = max(peak, top)
+        heapq.heappush(live, (last, offsets[buffer], offsets[buffer] + size))
     return offsets, peak
 
 

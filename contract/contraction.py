@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from contract import derivatives, lowering  # noqa: F401 - they give the primitive its rules
+from contract import derivatives, lowering, pieces  # noqa: F401 - they give the primitive its rules
 from contract.dot import dot, natural_order
 from contract.operands import Packed
 from contract.primitive import run
@@ -50,6 +50,9 @@ class Contraction:
     def extent(self, labels: Labels) -> int:
         return math.prod(self.shape(labels))
 
+    def strides(self, labels: Labels) -> dict[int, int]:
+        return {label: self.extent(labels[i + 1 :]) for i, label in enumerate(labels)}
+
     @functools.cached_property
     def summed(self) -> Labels:
         return tuple(sorted(label for step in self.steps for label in step.summed))
@@ -86,17 +89,11 @@ class Contraction:
         sweep = Sweep(self, packed=True)
         return tuple(sweep.run(sweep.forward(), operands, captured))
 
-    def unpacked(self, operands: Operands, captured: Parts = ()) -> Sequence[Parts]:
+    def unpacked(self, operands: Operands) -> Sequence[Parts]:
         if not isinstance(operands, Packed):
             return operands
-        if not self.uses_dot:  # as steps, since XLA would compile each slice
-            sweep, n = Sweep(self, packed=True), len(self.algebra.dtypes)
-            arrays = sweep.run([v for x in sweep.values for v in sweep.copy(x)], operands, captured)
-            return [tuple(arrays[i : i + n]) for i in range(0, len(arrays), n)]
-        sizes = [self.extent(labels) for labels in self.inputs]
-        pieces = zip(*(lax.split(flat, sizes) for flat in operands.flat))
-        shapes = map(self.shape, self.inputs)
-        return [tuple(x.reshape(shape) for x in parts) for parts, shape in zip(pieces, shapes)]
+        shapes = list(map(self.shape, self.inputs))
+        return list(zip(*(pieces.split(flat, shapes, self.backend) for flat in operands.flat)))
 
     def _by_dots(self, arrays: list[Any]) -> jax.Array:
         chosen = jax.default_matmul_precision.value is not None

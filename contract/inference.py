@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from contract import pieces
 from contract.contraction import Operands
 from contract.order import Optimize
 from contract.planning import naming
@@ -106,9 +107,10 @@ def by_name(plan: Plan, indices: Sequence[jax.Array]) -> dict[Name, jax.Array]:
 
 def per_label(plan: Plan, indices: Any, alive: Any, shape: tuple[int, ...]) -> list[jax.Array]:
     """Indices stacked along `contraction.summed`, as one array for each summed label."""
-    rows = dict(zip(plan.contraction.summed, jnp.unstack(indices)))
+    summed, backend = plan.contraction.summed, plan.contraction.backend
+    rows = dict(zip(summed, pieces.split(indices.ravel(), [shape] * len(summed), backend)))
     only = jnp.broadcast_to(jnp.where(alive, 0, -1).astype(jnp.int32), indices.shape[1:])
-    return [rows.get(label, only).reshape(shape) for label in plan.equation.summed]
+    return [rows[k] if k in rows else only.reshape(shape) for k in plan.equation.summed]
 
 
 def _no_indices(plan: Plan, shape: tuple[int, ...]) -> list[jax.Array]:

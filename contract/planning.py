@@ -61,13 +61,13 @@ def _frozen(value: Any) -> Hashable:
 
 
 @contextlib.contextmanager
-def naming(subscripts: Subscripts) -> Iterator[None]:
+def naming(subscripts: Subscripts, caller: str = "einsum") -> Iterator[None]:
     """Put the equation in front of the short errors that inner code raises."""
     try:
         yield
     except (TypeError, ValueError) as error:
         if type(error) in (TypeError, ValueError, PlanError) and error.args:
-            error.args = (f'einsum "{subscripts}": {error.args[0]}', *error.args[1:])
+            error.args = (f'{caller} "{subscripts}": {error.args[0]}', *error.args[1:])
         raise
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -48,6 +48,11 @@ class Plan:
         self._compiled: dict[Job, Callable[..., Any]] = {}
 
     def __call__(self, *operands: Any) -> Any:
+        plan, arrays = self.admit(operands)
+        return plan.execute(value, arrays)
+
+    def admit(self, operands: Sequence[Any]) -> tuple[Plan, list[Any]]:
+        """The plan for these operands, which is this one unless dtypes differ, and the arrays."""
         request = self.request
         with naming(request.subscripts):
             arrays, forms = intake.accept(operands, request.semiring)
@@ -55,8 +60,8 @@ class Plan:
                 self._check_shapes([shape for shape, _ in forms])
         state = state_of(request.semiring)
         if forms == request.forms and state == request.state:
-            return self.execute(value, arrays)
-        return plan_for(request._replace(forms=forms, state=state)).execute(value, arrays)
+            return self, arrays
+        return plan_for(request._replace(forms=forms, state=state)), arrays
 
     @functools.cached_property
     def steps(self) -> tuple[report.StepReport, ...]:

@@ -55,7 +55,7 @@ def decode(
     if inner:
         rows = np.arange(len(known), len(choices), dtype=INDEX)
         starts = np.array([winners[i].offset for i in inner], INDEX)
-        table = trail.table([trail.strides(steps[i].kept) for i in inner])
+        table = trail.table([contraction.strides(steps[i].kept) for i in inner])
         choices, _ = lax.scan(back, vary_alike([choices, value])[0], (rows, starts, table))
     assignment = trail.assignment(choices).reshape(len(contraction.summed), *value.shape)
     return value, jnp.where(reducer.beats(value, algebra.zero[0]), assignment, -1)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+
+import jax
 
 from contract.contraction import Contraction, Operands, Sweep, Value
 from contract.operands import Packed
@@ -17,7 +20,7 @@ def marginals(contraction: Contraction, operands: Operands, captured: Parts = ()
     if not contraction.algebra.commutes:
         return [_in_order(contraction, i).value(operands, captured) for i in range(count)]
     sweep = Sweep(contraction, packed=isinstance(operands, Packed))
-    arrays = sweep.run(_inside_outside(sweep), operands, captured)
+    arrays = sweep.run(_marginals(sweep), operands, captured)
     parts = len(contraction.algebra.dtypes)
     return [tuple(arrays[i : i + parts]) for i in range(0, len(arrays), parts)]
 
@@ -27,10 +30,29 @@ def programs(contraction: Contraction) -> list[Program]:
     if not contraction.algebra.commutes:
         return [_in_order(contraction, i).program for i in range(len(contraction.inputs))]
     sweep = Sweep(contraction, packed=False)
-    return [sweep.program(_inside_outside(sweep))]
+    return [sweep.program(_marginals(sweep))]
 
 
-def _inside_outside(sweep: Sweep) -> list[View]:
+def outsides(
+    contraction: Contraction, operands: Operands, wanted: Sequence[int]
+) -> list[jax.Array]:
+    """The marginals of the `wanted` operands of several, with their own entries left out."""
+    sweep = Sweep(contraction, packed=isinstance(operands, Packed))
+    outside = _outsides(sweep)
+    views = [sweep.multiply(outside[i], contraction.inputs[i], ())[0] for i in wanted]
+    return sweep.run(views, operands, ())
+
+
+def _marginals(sweep: Sweep) -> list[View]:
+    outside = _outsides(sweep)
+    return [
+        view
+        for i, labels in enumerate(sweep.contraction.inputs)
+        for view in sweep.multiply([sweep.values[i], *outside[i]], labels, ())
+    ]
+
+
+def _outsides(sweep: Sweep) -> dict[int, list[Value]]:
     contraction, count = sweep.contraction, len(sweep.values)
     for step in contraction.steps[:-1]:
         sources = [sweep.values[i] for i in step.sources]
@@ -50,12 +72,7 @@ def _inside_outside(sweep: Sweep) -> list[View]:
             kept = tuple([label for label in own if label in labels])
             summed = tuple([label for label in labels if label not in own])
             outside[source] = [sweep.multiply(factors, kept, summed)]
-
-    return [
-        view
-        for i, labels in enumerate(contraction.inputs)
-        for view in sweep.multiply([sweep.values[i], *outside[i]], labels, ())
-    ]
+    return outside
 
 
 def _in_order(contraction: Contraction, operand: int) -> Contraction:

@@ -66,7 +66,7 @@ def sample(
 
     def side(which: int) -> tuple[np.ndarray, ...]:
         own = [views[step.sources[which]] for step in steps]
-        pairs = [(trail.strides(view.labels), step.summed) for view, step in zip(own, steps)]
+        pairs = [(contraction.strides(view.labels), step.summed) for view, step in zip(own, steps)]
         return (
             np.array([view.offset for view in own], INDEX),
             trail.table(

@@ -13,7 +13,6 @@ import numpy as np
 
 from contract.contraction import Contraction
 from contract.errors import PlanError
-from contract.program import Labels
 
 _ROW, _DIVISOR, _SIZE, _STRIDE = range(4)
 MAX_INDEX = 2**31 - 1
@@ -28,11 +27,8 @@ class Trail:
         groups = [contraction.output, *(contraction.steps[i].summed for i in self.positions)]
         for row, labels in enumerate(groups):
             check_indexable(contraction.extent(labels))
-            for label, divisor in self.strides(labels).items():
+            for label, divisor in contraction.strides(labels).items():
                 self._places[label] = row, divisor, contraction.sizes[label]
-
-    def strides(self, labels: Labels) -> dict[int, int]:
-        return {k: self.contraction.extent(labels[i + 1 :]) for i, k in enumerate(labels)}
 
     def table(self, arrays: Sequence[Mapping[int, int]]) -> np.ndarray:
         """For arrays with these strides, what `offsets` needs to find a walker's entry in each."""

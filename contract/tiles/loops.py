@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract import cutting
+from contract import cutting, pieces
 from contract.contraction import Contraction, Operands
 from contract.primitive import vary_alike
 from contract.program import Labels
 from contract.steps import Step
 from contract.sweeps import decode as decoding
+from contract.sweeps import gradient
 from contract.sweeps import marginals as marginalising
 from contract.sweeps import sample as sampling
 from contract.tiles.limits import Tile
@@ -34,11 +35,11 @@ Absorb = Callable[[Parts, Contraction, list[Parts], Starts], Parts]
 
 def value(contraction: Contraction, tile: Tile, operands: Operands, captured: Parts) -> Parts:
     if not tile:
-        return contraction.value(operands, captured)
+        return gradient.value(contraction, operands, captured)
     sums = [label for label in tile if label not in contraction.output]
 
     def absorb(total: Parts, block: Contraction, own: list[Parts], starts: Starts) -> Parts:
-        part = block.value(own, captured)
+        part = gradient.value(block, own, captured)
         return _add(block, total, part, captured, starts, sums)
 
     zero = [((), part) for part in contraction.algebra.zero]
@@ -106,21 +107,23 @@ def marginals(
     """As `sweeps.marginals`. Each block's are added into their windows of the whole."""
     if not tile:
         return marginalising.marginals(contraction, operands, captured)
-    whole, inputs = contraction.unpacked(operands, captured), contraction.inputs
+    whole, inputs = contraction.unpacked(operands), contraction.inputs
 
     def visit(totals: list[Parts], starts: Starts, sizes: Tile) -> list[Parts]:
         block, own = cutting.block(contraction, whole, starts, sizes)
         before = cutting.block(contraction, totals, starts, sizes)[1]
         found = marginalising.marginals(block, own, captured)
-        after = _add(block, _flat(before), _flat(found), captured, starts, list(tile))
-        pieces = zip(*(lax.split(x, list(map(block.extent, inputs))) for x in after))
+        old, new = (tuple(pieces.join(x, block.backend) for x in zip(*y)) for y in (before, found))
+        after = _add(block, old, new, captured, starts, list(tile))
+        shapes = list(map(block.shape, inputs))
+        windows = zip(*(pieces.split(x, shapes, block.backend) for x in after))
         return [
-            tuple(_put(x, y.reshape(block.shape(labels)), labels, starts) for x, y in zip(*pair))
-            for *pair, labels in zip(totals, pieces, inputs)
+            tuple(_put(x, y, labels, starts) for x, y in zip(*pair))
+            for *pair, labels in zip(totals, windows, inputs)
         ]
 
     zero = contraction.algebra.zero
-    totals = [tuple(jnp.full(contraction.shape(labels), x) for x in zero) for labels in inputs]
+    totals = [tuple(jnp.broadcast_to(x, contraction.shape(own)) for x in zero) for own in inputs]
     return _loop(contraction, tile, _like(totals, (whole, captured)), visit)
 
 
@@ -134,7 +137,7 @@ def _over_blocks(
     key: Any = None,
 ) -> Parts:
     """A state for each output. `empty` gives each part's leading axes, and its first value."""
-    whole, output = contraction.unpacked(operands, captured), contraction.output
+    whole, output = contraction.unpacked(operands), contraction.output
     outer = {label: extent for label, extent in tile.items() if label in output}
     inner = {label: extent for label, extent in tile.items() if label not in output}
 
@@ -222,10 +225,6 @@ def _put(array: Any, part: Any, labels: Labels, starts: Starts) -> Any:
         return part
     corner = [starts.get(k, np.uint32(0)) for k in [-1] * (array.ndim - len(labels)) + [*labels]]
     return lax.dynamic_update_slice(array, part, corner)
-
-
-def _flat(values: Sequence[Parts]) -> Parts:
-    return tuple(jnp.concatenate([x.ravel() for x in column]) for column in zip(*values))
 
 
 def _like(state: Any, models: Any) -> Any:

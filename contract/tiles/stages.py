@@ -10,7 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
+
 from contract.contraction import Contraction, Operands, Sweep
+from contract.lowering import why_plain
 from contract.operands import Packed
 from contract.program import Labels, View
 from contract.tiles import footprint, loops
@@ -20,6 +23,9 @@ from semiring.elements import Parts
 
 _SHARES = (1 / 4, 1 / 8, 1 / 16, 1 / 64)
 """From which share of the limit an intermediate may be called large."""
+_WARM = 8 << 20
+"""A CPU keeps this much in cache. Much more is paged in afresh by every call, which is slow."""
+_WORTH_WARMTH = 1.25
 
 
 class Stage(NamedTuple):
@@ -42,18 +48,31 @@ def in_stages(contraction: Contraction, limit: float, given: Tile) -> list[Stage
         return footprint.value(own, tile) + footprint.unpacking(own) * bool(tile)
 
     whole = Stage((), *everything, contraction, *choose(contraction, needs, limit, given))
-    options = [[whole]]
-    if (whole.tile or whole.bytes > limit) and not given and not contraction.uses_dot:
-        groupings = dict.fromkeys(_groups(contraction, share * limit) for share in _SHARES)
-        options += [_stages(contraction, each, limit) for each in groupings]
+    if given or contraction.uses_dot:
+        return [whole]
 
-    def rank(stages: list[Stage]) -> tuple[float, int]:
+    def rank(stages: list[Stage], limit: float) -> tuple[float, int]:
         looped = sum(cost(stage.group, stage.tile) for stage in stages)
         once = tuple(contraction.steps[i] for stage in stages for i in stage.before)
         peak = max(stage.bytes for stage in stages)
         return max(peak, limit), looped + cost(replace(contraction, steps=once), {})
 
-    return min(options, key=rank)
+    def best(limit: float) -> list[Stage]:
+        groupings = dict.fromkeys(_groups(contraction, share * limit) for share in _SHARES)
+        options = [[whole], *(_stages(contraction, each, limit) for each in groupings)]
+        return min(options, key=lambda stages: rank(stages, limit))
+
+    is_cut = bool(whole.tile) or whole.bytes > limit
+    is_cpu_network = contraction.is_packable and jax.default_backend() == "cpu"
+    if (
+        is_cpu_network
+        and min(whole.bytes, limit) > 2 * _WARM
+        and not why_plain(contraction.program)
+    ):
+        peak, work = rank(warm := best(_WARM), _WARM)
+        if peak <= _WARM and work <= _WORTH_WARMTH * cost(contraction, whole.tile):
+            return warm
+    return best(limit) if is_cut else [whole]
 
 
 def run(

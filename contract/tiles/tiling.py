@@ -59,7 +59,7 @@ class Tiling:
     @functools.cached_property
     def refusal(self) -> str | None:
         """Why the value should not be run unasked, or None."""
-        return self._refusal("it", self.peak_bytes, self.step_tiles)
+        return self._hopeless or self._refusal("it", self.peak_bytes, self.step_tiles)
 
     def value(self, operands: Operands, captured: Parts = ()) -> Parts:
         """As `Contraction.value`."""
@@ -68,7 +68,8 @@ class Tiling:
         def forward(operands: Operands, captured: Parts) -> Parts:
             return stages.run(contraction, self.stages, operands, captured)
 
-        if self._needs(footprint.gradient)(contraction, self._given) <= self._room:
+        is_as_given = [stage.tile for stage in self.stages] == [self._given]
+        if is_as_given and self._needs(footprint.gradient)(contraction, self._given) <= self._room:
             return loops.value(contraction, self._given, operands, captured)
 
         def in_smaller_tiles(primals: Any, tangents: Any) -> Any:
@@ -83,18 +84,21 @@ class Tiling:
 
     def decode(self, operands: Operands, captured: Parts = ()) -> tuple[jax.Array, jax.Array]:
         """As `sweeps.decode`. It shares the gradient's tile if it can, and so its winner."""
+        self._require_hope()
         choice = self._backward
         if self._refusal("", choice.bytes + self._reserved, self._everywhere(choice.tile)):
             choice = self._choose(footprint.decode)
         return loops.decode(self.contraction, self._checked("decode", choice), operands, captured)
 
     def marginals(self, operands: Operands, captured: Parts = ()) -> list[Parts]:
+        self._require_hope()
         tile = self._checked("marginals", self._choose(footprint.marginals))
         return loops.marginals(self.contraction, tile, operands, captured)
 
     def sample(
         self, operands: Operands, captured: Parts, key: Any, shape: tuple[int, ...]
     ) -> tuple[jax.Array, jax.Array]:
+        self._require_hope()
         choice = self._choose(functools.partial(footprint.sample, draws=math.prod(shape)))
         tile, spare = self._checked("sample", choice), self._room - choice.bytes
         return loops.sample(self.contraction, tile, operands, captured, key, shape, spare)
@@ -112,6 +116,10 @@ class Tiling:
     def _choose(self, *jobs: Callable[..., int]) -> Choice:
         return choose(self.contraction, self._needs(*jobs), self._room, self._given)
 
+    def _require_hope(self) -> None:
+        if self._hopeless:
+            raise PlanError(self._hopeless)
+
     def _everywhere(self, tile: Tile) -> list[Tile]:
         return [tile] * len(self.contraction.steps)
 
@@ -121,7 +129,9 @@ class Tiling:
             raise PlanError(refusal)
         return choice.tile
 
-    def _refusal(self, job: str, needed: int, tiles: list[Tile]) -> str | None:
+    @functools.cached_property
+    def _hopeless(self) -> str | None:
+        """A refusal that no tile would lift."""
         own = self.contraction
         result = footprint.held(own, own.output)
         least = sum(operations(own, i, {}) for i in range(len(own.steps)))
@@ -136,6 +146,10 @@ class Tiling:
                 f"it takes {count(least)} operations, with a largest step of {count(largest, 'B')},"
                 f" and the limit is {count(MAX_OPERATIONS)} operations. Try another optimize=."
             )
+        return None
+
+    def _refusal(self, job: str, needed: int, tiles: list[Tile]) -> str | None:
+        own = self.contraction
         limit = count(int(min(self.limit.bytes, needed)), "B")
         if needed > self.limit.bytes:
             name = "max_bytes" if self.limit.is_given else "by default max_bytes"
@@ -146,7 +160,7 @@ class Tiling:
         if (total := sum(operations(own, *pair) for pair in enumerate(tiles))) > MAX_OPERATIONS:
             return (
                 f"in tiles that fit in {limit} {job} takes {count(total)} operations, and the limit"
-                f" is {count(MAX_OPERATIONS)}. Whole it takes {count(least)}. Raise max_bytes."
+                f" is {count(MAX_OPERATIONS)}. Raise max_bytes."
             )
         return None
 
