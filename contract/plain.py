@@ -16,8 +16,9 @@ from jax import lax
 
 from contract.dot import dot
 from contract.interpreter import arranged, interpret, own_index
+from contract.kernels.arithmetic import is_light
 from contract.program import Fold, Labels, Program, View
-from contract.reducers.base import Reducer
+from contract.reducers.base import Reducer, traced
 from semiring.elements import Parts
 
 _UNROLL = 16
@@ -34,6 +35,11 @@ def run_plain(
 ) -> list[Any]:
     """The program's results. If `differentiable`, its derivative holds no array of all terms."""
     return interpret(program, arrays, lambda fold, xs: _fold(program, fold, xs, differentiable))
+
+
+def _unroll(reducer: Reducer) -> int:
+    """XLA repeats a heavy term's work in each fusion that needs it, so those are not unrolled."""
+    return _UNROLL if is_light(traced(reducer)) else 1
 
 
 class _Input(NamedTuple):
@@ -58,7 +64,7 @@ def _fold(program: Program, fold: Fold, arrays: list[Any], differentiable: bool)
     if fold.reducer.gate is not None:
         rows = _BUSY
     elif differentiable:
-        rows = max(_BLOCK, math.prod(shape)) // -(-depth // _UNROLL)
+        rows = max(_BLOCK, math.prod(shape)) // -(-depth // _unroll(fold.reducer))
     else:
         rows = math.prod(shape)
     results = _in_blocks(fold.reducer, inputs, shape, depth, rows)
@@ -172,10 +178,10 @@ def _sum(
         return state, None
 
     state = filled(reducer.term(*arguments(cut(start))))
-    trips, spare = divmod(count // lanes - 1, _UNROLL)
+    trips, spare = divmod(count // lanes - 1, _unroll(reducer))
     state, _ = unrolled(state, cut(start + lanes, spare))
     if trips:
-        terms = cut(start + (1 + spare) * lanes, trips, _UNROLL)
+        terms = cut(start + (1 + spare) * lanes, trips, _unroll(reducer))
         state, _ = lax.scan(jax.checkpoint(unrolled, prevent_cse=False), state, terms)
     while (half := len(state[0]) // 2) > 0:
         low, high = tuple(x[:half] for x in state), tuple(x[half:] for x in state)

@@ -16,6 +16,7 @@ from jax.interpreters import batching
 from jax.sharding import PartitionSpec
 
 from contract.program import Program
+from semiring.replay import vary_alike
 
 fold_p = Primitive("semiring_fold")
 fold_p.multiple_results = True
@@ -24,16 +25,6 @@ fold_p.multiple_results = True
 def run(program: Program, arrays: Sequence[Any]) -> list[jax.Array]:
     """The program's results on these arguments."""
     return list(fold_p.bind(*vary_alike(arrays), program=program))
-
-
-def vary_alike(arrays: Sequence[Any]) -> list[Any]:
-    """Inside `shard_map`, make each array vary over the mesh axes that any of them does."""
-    varying = [jax.typeof(x).mat.varying for x in arrays]
-    union = frozenset().union(*varying)
-    return [
-        x if own == union else jax.lax.pcast(x, tuple(sorted(union - own)), to="varying")
-        for x, own in zip(arrays, varying)
-    ]
 
 
 @fold_p.def_impl

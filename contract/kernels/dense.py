@@ -14,7 +14,7 @@ from contract.kernels.builder import BOOL, Function, Value
 from contract.kernels.copying import SQUARE
 from contract.kernels.host import Unit
 from contract.kernels.memory import Pointer, stack
-from contract.kernels.packing import Panels, hoisted, packed_dtype
+from contract.kernels.packing import Flags, Panels, hoisted, packed_dtype
 from contract.kernels.runtime import DONE
 from contract.reducers.base import Traced
 from semiring.expression import Node, walk
@@ -95,7 +95,7 @@ class _Dense:
         self.pitch = columns + 2 * self.tile.lanes
         states = self.keeps_state.select(block.padded_rows, height) * self.pitch
         groups = (
-            [(packed_dtype(node, reducer), depth * height) for node in self.sides[Role.LEFT]],
+            [(packed_dtype(node, reducer), depth * height + 8) for node in self.sides[Role.LEFT]],
             [(packed_dtype(node, reducer), depth * columns) for node in self.sides[Role.RIGHT]],
             [(dtype, states) for dtype in self.arithmetic.state_dtypes],
             [(BOOL, columns)],
@@ -163,12 +163,12 @@ class _Dense:
         block, function, lanes, gate = self.block, self.function, self.tile.lanes, self.reducer.gate
         if gate is None or not self.has_own_gate:
             return function.constant(True, BOOL)
-        alive = function.variable(function.constant(False, BOOL, lanes))
+        alive = Flags(block, lanes)
         with function.loop(left, right, lanes) as column:
             pattern = block.column_lanes([gate], column, lanes)
             with function.loop(top, bottom) as row:
-                alive.set(alive.get() | block.entries(starts, [gate], row, pattern, lanes)[gate])
-        return alive.get().any()
+                alive.note(block.entries(starts, [gate], row, pattern, lanes).values())
+        return alive.any()
 
     def _own_values(
         self, starts: list[Pointer], row: Value, column: Value

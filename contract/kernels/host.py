@@ -93,15 +93,25 @@ def unit_for(name: str) -> Unit:
     return UNITS["avx2" + suffix if has("avx2") else "sse"]
 
 
-def optimised(text: str, machine: Any) -> Any:
-    """The parsed and optimised module. Kernels come vectorised and unrolled, so O1 is enough."""
+def optimised(text: str, machine: Any, *, lightly: bool = False) -> Any:
+    """The parsed and optimised module. Kernels come vectorised and unrolled, so O1 is enough.
+
+    On CPU even three passes give the same speed, and halve the time to a first result.
+    """
     module = llvm().parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm().create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     passes = llvm().create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = llvm().create_new_module_pass_manager()
+    if lightly and hasattr(manager, "add_sroa_pass"):  # llvmlite 0.44 lacks it
+        manager.add_sroa_pass()
+        manager.add_simplify_cfg_pass()
+        manager.add_loop_rotate_pass()
+    else:
+        manager = passes.getModulePassManager()
+    manager.run(module, passes)
     return module
 
 
@@ -119,7 +129,7 @@ def load(text: str, entry: str) -> int:
     """Compile a module for this host, and return the address of its function `entry`."""
     with _lock:
         machine = host_machine()
-        engine = llvm().create_mcjit_compiler(optimised(text, machine), machine)
+        engine = llvm().create_mcjit_compiler(optimised(text, machine, lightly=True), machine)
         engine.finalize_object()
         _engines.append(engine)
         return int(engine.get_function_address(entry))

@@ -10,7 +10,7 @@ from contract.program import Labels
 from contract.reducers.base import Reducer, traced
 
 # Below these, copying and bounding a block costs more than skipping saves.
-_PRUNED_DEPTH = 256
+_PRUNED_DEPTH = 320
 _PRUNED_SIDE = 128
 
 

@@ -133,14 +133,19 @@ class Lanes:
         mode = apart.differs(0).any().select(function.constant(SCATTERED), UNIFORM)
         return Lanes(offsets, apart.differs(ramp).any().select(mode, CONTIGUOUS), count)
 
-    def load(self, pointers: Sequence[Pointer]) -> list[Value]:
-        """One vector from each pointer, behind a single branch on the pattern."""
+    def load(self, pointers: Sequence[Pointer], lanes: int | None = None) -> list[Value]:
+        """One vector from each pointer, behind a single branch on the pattern.
+
+        If it is to have more `lanes` than the pattern, those repeat the last.
+        """
         function, first = self.offsets.function, self.offsets[0]
-        empty = function.constant(0, pointers[0].dtype, self.count)
+        picks = [min(lane, self.count - 1) for lane in range(lanes or self.count)]
+        empty = function.constant(0, pointers[0].dtype, len(picks))
         results = [function.variable(empty) for _ in pointers]
         with function.either(self.mode.equals(CONTIGUOUS)) as otherwise:
             for result, pointer in zip(results, pointers):
-                result.set((pointer + first).load(self.count))
+                vector = (pointer + first).load(self.count)
+                result.set(vector.shuffle(picks) if len(picks) > self.count else vector)
             otherwise()
             with function.either(self.mode.equals(UNIFORM)) as otherwise:
                 for result, pointer in zip(results, pointers):
@@ -148,7 +153,8 @@ class Lanes:
                 otherwise()
                 offsets = [self.offsets[lane] for lane in range(self.count)]
                 for result, pointer in zip(results, pointers):
-                    result.set(function.vector([pointer[at] for at in offsets], self.count))
+                    scalars = [pointer[at] for at in offsets]
+                    result.set(function.vector([scalars[i] for i in picks], len(picks)))
         return [result.get() for result in results]
 
     def store(self, pointer: Pointer, value: Value) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -35,9 +35,31 @@ def hoisted(reducer: Traced, roles: tuple[Role, ...]) -> dict[Role, Expression]:
 
 def packed_dtype(node: Node, reducer: Traced) -> np.dtype:
     """A flag is packed as a mask as wide as the state, which a vector blend takes as it is."""
-    if node.dtype != BOOL:
-        return node.dtype
+    return _mask_dtype(reducer) if node.dtype == BOOL else node.dtype
+
+
+def _mask_dtype(reducer: Traced) -> np.dtype:
     return np.dtype(f"int{8 * reducer.identity[0].dtype.itemsize}")
+
+
+class Flags:
+    """Whether any lane of any flag was ever true. LLVM keeps masks in a loop better than bits."""
+
+    def __init__(self, block: Block, lanes: int) -> None:
+        self._dtype = _mask_dtype(block.reducer)
+        self._mask = block.function.variable(block.function.constant(0, self._dtype, lanes))
+
+    def note(self, flags: Iterable[Value]) -> None:
+        for flag in flags:
+            self._mask.set(self._mask.get() | flag.cast("sext", self._dtype))
+
+    def any(self) -> Value:
+        return self._mask.get().differs(0).any()
+
+
+def declining(reducer: Traced, views: Iterable[int]) -> Expression:
+    """The flags for entries of these inputs that the reducer declines."""
+    return tuple(flag for flag in reducer.declines if set(reads(reducer, (flag,))) <= set(views))
 
 
 class Panels:
@@ -62,28 +84,25 @@ class Panels:
         """
         block, reducer, function = self._block, self._block.reducer, self._block.function
         views = block.having(self._role)
-        declines = tuple(n for n in reducer.declines if reads(reducer, (n,))[0] in views)
-        gate = [reducer.gate] if reducer.gate in views else []
+        declines, gate = declining(reducer, views), [i for i in views if i == reducer.gate]
         tables = block.row_at if self._role is Role.LEFT else block.column_at
         needed = sorted({*reads(reducer, self._nodes + declines), *gate})
         pattern = {i: Lanes.at(tables[i] + first, lanes) for i in needed}
-        declined = function.variable(function.constant(False, BOOL, lanes))
-        alive = function.variable(function.constant(not gate, BOOL, lanes))
+        # A whole vector is stored. Its spare lanes are overwritten by the next term's.
+        whole = 1 << (lanes - 1).bit_length()
+        declined, alive = Flags(block, whole), Flags(block, whole)
         with function.loop(0, terms) as k:
-            inputs = {
-                i: pattern[i].load([starts[i] + block.term_at[i][skip + k]])[0] for i in needed
-            }
+            at = {i: starts[i] + block.term_at[i][skip + k] for i in needed}
+            inputs = {i: pattern[i].load([at[i]], whole)[0] for i in needed}
             known = block.arithmetic.given(inputs)
-            values = block.arithmetic.evaluate(self._nodes, known, lanes)
+            values = block.arithmetic.evaluate(self._nodes, known, whole)
             for buffer, value in zip(self._buffers, values):
                 (buffer + (k * self._width + to)).store(value.cast("sext", buffer.dtype))
-            for flag in block.arithmetic.evaluate(declines, known, lanes):
-                declined.set(declined.get() | flag)
-            for i in gate:
-                alive.set(alive.get() | inputs[i])
-        with function.when(declined.get().any()):
+            declined.note(block.arithmetic.evaluate(declines, known, whole))
+            alive.note(inputs[i] for i in gate)
+        with function.when(declined.any()):
             block.heap.leave(DECLINED)
-        return alive.get().any()
+        return alive.any() if gate else function.constant(True, BOOL)
 
     def read(self, at: Value, lanes: int, spread: int) -> Known:
         """The hoisted values at an offset: `lanes` of them, widened to `spread` lanes."""

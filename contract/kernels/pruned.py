@@ -18,11 +18,11 @@ import numpy as np
 from contract.kernels.arithmetic import Known, State, load_state, reads, store_state
 from contract.kernels.blocks import Block, Role
 from contract.kernels.bounds import Order
-from contract.kernels.builder import I64, Value
-from contract.kernels.copying import copy
+from contract.kernels.builder import BOOL, I64, Value
+from contract.kernels.copying import SQUARE, copy
 from contract.kernels.host import Unit
 from contract.kernels.memory import Pointer, constants, stack
-from contract.kernels.packing import hoisted
+from contract.kernels.packing import Flags, declining, hoisted
 from contract.kernels.runtime import DECLINED
 from contract.reducers.base import Traced
 
@@ -30,6 +30,7 @@ CHUNK = 1024
 """The depth at which a panel of 256 bytes a term stays in the second-level cache."""
 GRAIN = 64
 """A chunk is padded to a multiple of this with repeats of its last term, which cannot win again."""
+_GLANCE = 4
 _SAMPLE = 32
 _STRETCHES = 16
 """A column's offset is the mean of this many peaks. One peak is too noisy, and a plain mean
@@ -90,35 +91,58 @@ class Pruner:
         """
         block, function = self.block, self.function
         self.first, self.depth = first, (terms + (GRAIN - 1)) & -GRAIN
+        pays = function.variable(function.constant(True, BOOL))
+        # A glance at one corner comes first, so that hopeless data costs next to nothing.
+        with function.loop(0, 2) as turn, function.when(pays.get()):
+            is_glance = turn.equals(0)
+            rows = is_glance.select(block.rows.min(_GLANCE), block.rows)
+            columns = is_glance.select(self.width, (block.columns + (self.width - 1)) & -self.width)
+            self._prepare(starts, rows, columns)
+            pays.set(self._run(rows, columns, is_glance))
+        return pays.get()
+
+    def _prepare(self, starts: list[Pointer], rows: Value, columns: Value) -> None:
+        block, function, depth, width = self.block, self.function, self.depth, self.width
         a, b = (reads(block.reducer, (node,))[0] for node in self.nodes)
-        rows, columns = (
-            (block.row_at[a], (block.rows + 7) & -8),
-            (block.column_at[b], block.padded_columns),
+        whole_rows = block.row_at[a], (rows + (SQUARE - 1)) & -SQUARE
+        copy(starts[a], whole_rows, (block.term_at[a], depth), self.left, self.pitch, depth)
+        copy(
+            starts[b],
+            (block.term_at[b], depth),
+            (block.column_at[b], columns),
+            self.right,
+            width,
+            width,
         )
-        copy(starts[a], rows, (block.term_at[a], self.depth), self.left, self.pitch, self.depth)
-        copy(starts[b], (block.term_at[b], self.depth), columns, self.right, self.width, self.width)
-        with function.loop(0, block.columns, self.width) as column:
+        with function.loop(0, columns, width) as column:
             self._survey_panel(column)
-        with function.loop(0, self.depth) as k:
+        with function.loop(0, depth) as k:
             self.typical[k] = self.order.worst_lane(
                 (self.typical + k * self.lanes).load(self.lanes)
             )
 
-        # Per term, this nest takes about twice the time of the dense one, and less with an index.
-        sampled = (block.rows + (_SAMPLE - 1)) // _SAMPLE * (block.padded_columns // self.width)
-        budget = function.variable(sampled * terms * (55 if self.indexed else 38) // 100)
+    def _run(self, rows: Value, columns: Value, is_glance: Value) -> Value:
+        """Take a sample of the rows, and then the others unless too many terms survived."""
+        function = self.function
+        # Per term, this nest takes over twice the time of the dense one, or less with an index.
+        percent = is_glance.select(function.constant(3), 0) + (55 if self.indexed else 33)
+        samples = is_glance.select(rows, (rows + (_SAMPLE - 1)) // _SAMPLE)
+        budget = function.variable(samples * (columns // self.width) * self.depth * percent // 100)
         with function.loop(0, 2) as phase:
 
             def is_due(row: Value) -> Value:
-                is_sample = ((row + row // _SAMPLE) % _SAMPLE).equals(0)
+                is_sample = is_glance | ((row + row // _SAMPLE) % _SAMPLE).equals(0)
                 return is_sample.equals(phase.equals(0)) & (budget.get() >= 0)
 
-            with function.loop(0, block.rows) as row, function.when(is_due(row)):
+            with function.loop(0, rows) as row, function.when(is_due(row)):
                 self._choose_seeds(row)
-            with function.loop(0, block.columns, self.width) as column:  # noqa: SIM117
-                with function.loop(0, block.rows) as row, function.when(is_due(row)):
-                    spent = self._row(row, column)
-                    budget.set(budget.get() - phase.equals(0).select(spent, 0))
+            with (
+                function.loop(0, columns, self.width) as column,
+                function.loop(0, rows) as row,
+                function.when(is_due(row)),
+            ):
+                spent = self._row(row, column)
+                budget.set(budget.get() - phase.equals(0).select(spent, 0))
         return budget.get() >= 0
 
     def _panel(self, column: Value) -> Pointer:
@@ -137,21 +161,18 @@ class Pruner:
         """A function that turns a copied vector into hoisted values, and one to call after it."""
         reducer, function, node = self.block.reducer, self.function, self.nodes[side]
         (view,) = reads(reducer, (node,))
-        flags = tuple(flag for flag in reducer.declines if reads(reducer, (flag,)) == [view])
-        mask = np.dtype(f"int{8 * self.dtype.itemsize}")
-        declined = function.variable(function.constant(0, mask, self.lanes))
+        flags, declined = declining(reducer, [view]), Flags(self.block, self.lanes)
 
         def hoist(at: Pointer) -> Value:
             known = self.arithmetic.given({view: at.load(self.lanes)})
             value, *raised = self.arithmetic.evaluate((node, *flags), known, self.lanes)
-            for flag in raised:
-                declined.set(declined.get() | flag.cast("sext", mask))
+            declined.note(raised)
             if node.op != "input":
                 at.store(value)
             return value
 
         def check() -> None:
-            with function.when((declined.get() < 0).any()):
+            with function.when(declined.any()):
                 self.block.heap.leave(DECLINED)
 
         return hoist, check
