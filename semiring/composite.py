@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import operator
 from collections.abc import Callable
@@ -93,6 +94,26 @@ class OverRanking(Rules):
     """Rules for elements that are built on the values of a selecting semiring."""
 
     base: Semiring
+
+    @abc.abstractmethod
+    def plus(self, ranking: Ranking, a: Parts, b: Parts) -> Parts:
+        """`add` on elements that have their final dtypes, and no NaN."""
+
+    @abc.abstractmethod
+    def times(self, ranking: Ranking, a: Parts, b: Parts) -> Parts:
+        """`mul`, likewise."""
+
+    @abc.abstractmethod
+    def typed(self, *elements: Parts) -> tuple[Ranking, list[Parts]]:
+        """The elements in their final dtypes, and the base at that of their values."""
+
+    def add(self, a: Parts, b: Parts) -> Parts:
+        ranking, (a, b) = self.typed(a, b)
+        return spread_nan(self.plus(ranking, a, b), a[0], b[0])
+
+    def mul(self, a: Parts, b: Parts) -> Parts:
+        ranking, (a, b) = self.typed(a, b)
+        return spread_nan(self.times(ranking, a, b), a[0], b[0])
 
     def ranking(self, *values: Any) -> Ranking:
         """The base at the dtype to which these values, or dtypes, promote."""

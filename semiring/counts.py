@@ -9,11 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from semiring import elements
 from semiring.algebra import specialise
-from semiring.composite import OverRanking, assemble, choose, spread_nan
+from semiring.composite import OverRanking, Ranking, assemble, choose, spread_nan
 from semiring.definition import Semiring
-from semiring.elements import Parts, highest, is_float, lowest
+from semiring.elements import Parts, convert, highest, is_float, lowest
 from semiring.recognition import Known, ReductionKind
 from semiring.registry import get
 
@@ -77,23 +76,27 @@ class Counting(OverRanking):
             (jnp.where(alive, value, ranking.zero), jnp.where(alive, count, 0)), value
         )
 
-    def add(self, a: Parts, b: Parts) -> Parts:
-        ranking = self.ranking(a[0], b[0])
-        x, y, m, n = ranking.value(a[0]), ranking.value(b[0]), _as_count(a[1]), _as_count(b[1])
-        rises, falls, none = ranking.beats(y, x), ranking.beats(x, y), m.dtype.type(0)
-        count = _capped(_unsigned(choose(rises, none, m)) + _unsigned(choose(falls, none, n)))
-        return spread_nan((choose(rises, y, x), count), x, y)
+    def typed(self, *elements: Parts) -> tuple[Ranking, list[Parts]]:
+        ranking = self.ranking(*(value for value, _ in elements))
+        return ranking, [(ranking.value(value), _as_count(count)) for value, count in elements]
 
-    def mul(self, a: Parts, b: Parts) -> Parts:
-        ranking = self.ranking(a[0], b[0])
-        x, y = ranking.value(a[0]), ranking.value(b[0])
-        value, count = ranking.times(x, y), _saturating_product(_as_count(a[1]), _as_count(b[1]))
-        return spread_nan((value, choose(value == ranking.zero, count.dtype.type(0), count)), x, y)
+    def plus(self, ranking: Ranking, a: Parts, b: Parts) -> Parts:
+        rises, falls, none = (
+            ranking.beats(b[0], a[0]),
+            ranking.beats(a[0], b[0]),
+            a[1].dtype.type(0),
+        )
+        total = _unsigned(choose(rises, none, a[1])) + _unsigned(choose(falls, none, b[1]))
+        return choose(rises, b[0], a[0]), _capped(total)
+
+    def times(self, ranking: Ranking, a: Parts, b: Parts) -> Parts:
+        value, count = ranking.times(a[0], b[0]), _saturating_product(a[1], b[1])
+        return value, choose(value == ranking.zero, count.dtype.type(0), count)
 
     def star(self, a: Parts) -> Parts:
         """A cycle as good as `one` ties with all its repeats, and a better one diverges."""
-        ranking = self.ranking(a[0])
-        value, dtype = ranking.value(a[0]), _count_dtype()
+        ranking, ((value, _),) = self.typed(a)
+        dtype = _count_dtype()
         top = (lowest if ranking.algebra.known_add is Known.MIN else highest)(ranking.dtype)
         best = jnp.where(ranking.beats(value, ranking.one), top, ranking.one)
         count = jnp.where(ranking.beats(ranking.one, value), dtype.type(1), highest(dtype))
@@ -109,7 +112,7 @@ def _as_count(count: Any) -> Any:
     if count.dtype.kind not in "biu":
         raise TypeError(f"counts must be integers, not {count.dtype}, which would round them.")
     # A count that has saturated in int32 stays saturated in int64.
-    return elements.convert(count, _count_dtype(), extended=count.dtype.itemsize >= 4)
+    return convert(count, _count_dtype(), extended=count.dtype.itemsize >= 4)
 
 
 def _unsigned(count: Any) -> Any:
@@ -118,7 +121,7 @@ def _unsigned(count: Any) -> Any:
 
 
 def _capped(total: Any) -> Any:
-    dtype = _count_dtype()
+    dtype = np.dtype(f"int{8 * total.dtype.itemsize}")
     return jnp.minimum(total, total.dtype.type(highest(dtype))).astype(dtype)
 
 
@@ -126,4 +129,5 @@ def _saturating_product(m: Any, n: Any) -> Any:
     # A rough product tells whether the exact one fits the unsigned type, with no wider integer.
     rough = m.astype(np.float32) * n.astype(np.float32)
     wraps = rough > np.float32(1.5 * float(highest(m.dtype)))
-    return choose(wraps, highest(m.dtype), _capped(_unsigned(m) * _unsigned(n)))
+    exact = _unsigned(m) * _unsigned(n)
+    return _capped(choose(wraps, highest(exact.dtype), exact))

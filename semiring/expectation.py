@@ -39,7 +39,8 @@ class Expectation(Rules):
 
     def add(self, a: Parts, b: Parts) -> Parts:
         a, b = _floats(a, b)
-        return spread_nan(self.settle(self.merge(self.tally(a), self.tally(b))), *a, *b)
+        tallies = ((weight, jnp.ones_like(weight), mean) for weight, mean in (a, b))
+        return spread_nan(self.settle(self.merge(*tallies)), *a, *b)
 
     def mul(self, a: Parts, b: Parts) -> Parts:
         a, b = _floats(a, b)
@@ -60,10 +61,6 @@ class Expectation(Rules):
         """`mul` where neither is NaN."""
         weight = a[0] + b[0]
         return _element(jnp.where(weight > -np.inf, weight, -np.inf), a[1] + b[1])
-
-    @staticmethod
-    def tally(element: Parts) -> Parts:
-        return element[0], jnp.ones_like(element[0]), element[1]
 
     @staticmethod
     def merge(a: Parts, b: Parts) -> Parts:

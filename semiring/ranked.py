@@ -79,34 +79,32 @@ class TopK(OverRanking):
         values = [ranking.admitted(part) for part in parts]
         return spread_nan(tuple(_sorted(ranking, values)), *values)
 
-    def add(self, a: Parts, b: Parts) -> Parts:
-        ranking, x, y = self._values(a, b)
-        return spread_nan(tuple(_merged(ranking, x, y, self.k)), x[0], y[0])
+    def typed(self, *elements: Parts) -> tuple[Ranking, list[Parts]]:
+        ranking = self.ranking(*(part for element in elements for part in element))
+        return ranking, [tuple(map(ranking.value, element)) for element in elements]
 
-    def mul(self, a: Parts, b: Parts) -> Parts:
-        ranking, x, y = self._values(a, b)
+    def plus(self, ranking: Ranking, a: Parts, b: Parts) -> Parts:
+        return tuple(_merged(ranking, a, b, self.k))
+
+    def times(self, ranking: Ranking, a: Parts, b: Parts) -> Parts:
         best: list[Any] = []
-        # x[i] * y[j] has (i + 1)(j + 1) - 1 products ahead of it. Short rows are merged first.
+        # a[i] * b[j] has (i + 1)(j + 1) - 1 products ahead of it. Short rows are merged first.
         for i in reversed(range(self.k)):
-            row = [ranking.times(x[i], value) for value in y[: self.k // (i + 1)]]
+            row = [ranking.times(a[i], value) for value in b[: self.k // (i + 1)]]
             best = row[:1] + _merged(ranking, row[1:], best, self.k - i - 1)
-        return spread_nan(tuple(best), x[0], y[0])
+        return tuple(best)
 
     def star(self, a: Parts) -> Parts:
         """Unless the sum diverges, its k best terms have fewer than k factors each."""
         assert self.base.star is not None
-        ranking, x, _ = self._values(a, a)
+        ranking, (a,) = self.typed(a)
         one = tuple(map(jnp.asarray, self.one(ranking.dtype)))
         total, power = self.add(one, a), a
         for _ in range((self.k - 1).bit_length() - 1):
             power = self.mul(power, power)
             total = self.mul(total, self.add(one, power))
-        diverges, limit = ranking.beats(x[0], ranking.one), ranking.value(self.base.star(x[0]))
+        diverges, limit = ranking.beats(a[0], ranking.one), ranking.value(self.base.star(a[0]))
         return tuple(jnp.where(diverges, limit, part) for part in total)
-
-    def _values(self, a: Parts, b: Parts) -> tuple[Ranking, list[Any], list[Any]]:
-        ranking = self.ranking(*a, *b)
-        return ranking, list(map(ranking.value, a)), list(map(ranking.value, b))
 
 
 def _merged(ranking: Ranking, a: Sequence[Any], b: Sequence[Any], count: int) -> list[Any]:

@@ -1,6 +1,7 @@
 """exp, log and their kin on vectors, to about one unit in the last place.
 
-LLVM would call the C library once per lane. Results below the normal range are 0, as in XLA.
+LLVM would call the C library once per lane. As in XLA, results that underflow are 0. For the
+exponentials that starts at sqrt(2) times the least normal number, which saves a second scale.
 """
 
 from __future__ import annotations
@@ -42,19 +43,36 @@ def _exp_coefficients(degree: int) -> list[float]:
 
 
 def exp(x: Value) -> Value:
-    info, integer = np.finfo(x.dtype), np.dtype(f"int{8 * x.dtype.itemsize}")
-    bias = int(info.maxexp) - 1
-    # exp(x) = 2**(n - 1) * 2 exp(r). At the clamps the first factor is 0 or the product overflows.
-    x = x.like((1 - bias) * math.log(2)).max(x)
-    x = x.like((bias + 1.25) * math.log(2)).min(x)
-    # Adding 1.5 * 2**digits rounds to an integer, and leaves it in the low bits.
-    magic = 1.5 * 2.0 ** int(info.nmant) + bias - 1
-    shifted = _multiply_add(x, 1 / math.log(2), magic)
-    n = shifted - magic
+    x = _clamped(x, math.log(2))
+    shifted = _multiply_add(x, 1 / math.log(2), _magic(x.dtype))
+    n = shifted - _magic(x.dtype)
     high, low = _LN2[x.dtype.itemsize]
-    r = _multiply_add(n, -low, _multiply_add(n, -high, x))
-    scale = (shifted.cast("bitcast", integer) << int(info.nmant)).cast("bitcast", x.dtype)
-    doubled = [2 * c for c in _exp_coefficients(_EXP_DEGREE[x.dtype.itemsize])]
+    return _scaled_exp(_multiply_add(n, -low, _multiply_add(n, -high, x)), shifted)
+
+
+def exp2(x: Value) -> Value:
+    x = _clamped(x, 1.0)
+    shifted = x + _magic(x.dtype)
+    return _scaled_exp((x - (shifted - _magic(x.dtype))) * math.log(2), shifted)
+
+
+def _clamped(x: Value, octave: float) -> Value:
+    """At the clamps the scale of `_scaled_exp` is 0, or its product overflows."""
+    bias = int(np.finfo(x.dtype).maxexp) - 1
+    return x.like((bias + 1.25) * octave).min(x.like((1 - bias) * octave).max(x))
+
+
+def _magic(dtype: np.dtype) -> float:
+    """Adding this rounds to an integer n, and leaves the exponent of 2**(n - 1) in the low bits."""
+    info = np.finfo(dtype)
+    return 1.5 * 2.0 ** int(info.nmant) + int(info.maxexp) - 2
+
+
+def _scaled_exp(r: Value, shifted: Value) -> Value:
+    """2 exp(r) * 2**(n - 1), where `shifted` is n plus the magic number."""
+    digits, integer = int(np.finfo(r.dtype).nmant), np.dtype(f"int{8 * r.dtype.itemsize}")
+    scale = (shifted.cast("bitcast", integer) << digits).cast("bitcast", r.dtype)
+    doubled = [2 * c for c in _exp_coefficients(_EXP_DEGREE[r.dtype.itemsize])]
     return _polynomial(r, doubled) * scale
 
 

@@ -96,17 +96,19 @@ def _power(x: Value, exponent: int) -> Value:
 
 
 def _small_exponent(node: Node) -> float | None:
-    """The exponent of a `pow`, if it is a small whole number or a half."""
+    """The exponent of a `pow`, if it is a small multiple of a half."""
     exponent = node.args[1].params.get("value") if node.args[1].op == "constant" else None
-    return exponent if exponent == 0.5 or exponent in range(-16, 17) else None
+    return exponent if exponent is not None and 2 * exponent in range(-32, 33) else None
 
 
 def _pow(node: Node, x: Value, _: Value) -> Value:
     exponent = _small_exponent(node)
     assert exponent is not None
-    if exponent == 0.5:
-        return x.equals(-math.inf).select(math.inf, x.intrinsic("sqrt"))
-    return _power(x, int(exponent))
+    if exponent == int(exponent):
+        return _power(x, int(exponent))
+    x = x.equals(-math.inf).select(math.inf, x + 0.0)  # pow ignores the sign of -inf and of -0
+    result = _power(x, int(abs(exponent))) * x.intrinsic("sqrt")
+    return result if exponent > 0 else x.like(1) / result
 
 
 def _high_product(a: Value, b: Value) -> Value:
@@ -158,6 +160,7 @@ TABLE: dict[str, Rule] = {
     "shift_right_logical": _shift("lshr"),
     "shift_right_arithmetic": _shift("ashr"),
     "population_count": lambda _, x: x.intrinsic("ctpop"),
+    "clz": lambda _, x: x.intrinsic("ctlz", x.function.constant(False, BOOL)),
     "convert_element_type": lambda node, x: convert(x, node.dtype),
     "bitcast_convert_type": lambda node, x: x.cast("bitcast", node.dtype),
     "floor": lambda _, x: x.intrinsic("floor"),
@@ -169,6 +172,7 @@ TABLE: dict[str, Rule] = {
     "sqrt": lambda _, x: x.intrinsic("sqrt"),
     "rsqrt": lambda _, x: x.like(1) / x.intrinsic("sqrt"),
     "exp": _plain(elementary.exp),
+    "exp2": _plain(elementary.exp2),
     "expm1": _plain(elementary.expm1),
     "log": _plain(elementary.log),
     "log1p": _plain(elementary.log1p),
@@ -179,7 +183,7 @@ TABLE: dict[str, Rule] = {
 }
 
 FLOATS = (np.dtype("float32"), np.dtype("float64"))
-_HEAVY = {"exp", "expm1", "log", "log1p", "logistic", "tanh"}
+_HEAVY = {"exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh"}
 
 
 def unsupported(expression: Expression) -> str | None:

@@ -3,13 +3,12 @@
 import functools
 
 from contract.reducers.bits import Parity, Reach
-from contract.reducers.composite import Insertion, Ties, WeightedMean, WithShortcut
+from contract.reducers.composite import Ranked, WeightedMean
 from contract.reducers.logsum import LogSum
 from contract.reducers.product import Generic, Product, Summation
 from contract.reducers.selection import Selection
 from semiring.algebra import Algebra
 from semiring.composite import OverRanking
-from semiring.counts import Counting
 from semiring.expectation import Expectation
 from semiring.recognition import Known, ReductionKind
 
@@ -32,8 +31,6 @@ def reducer_for(algebra: Algebra, arity: int, sums: bool) -> Product:
     rules = algebra.semiring.rules
     if isinstance(rules, Expectation):
         return WeightedMean(algebra, arity)
-    if isinstance(rules, OverRanking) and arity == 2 and not algebra.captured:
-        form = Ties if isinstance(rules, Counting) else Insertion
-        lifted = form(algebra, arity, base=rules.ranking(algebra.dtypes[0]).algebra)
-        return WithShortcut(algebra, arity, lifted=lifted)
+    if isinstance(rules, OverRanking) and not algebra.captured:
+        return Ranked(algebra, arity, rules=rules, base=rules.ranking(algebra.dtypes[0]).algebra)
     return Generic(algebra, arity)

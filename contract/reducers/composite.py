@@ -2,40 +2,55 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+import operator
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from contract.reducers.base import Reducer
 from contract.reducers.product import Generic, Product
 from contract.reducers.selection import Selection
 from semiring.algebra import Algebra
-from semiring.composite import choose, spread_nan
+from semiring.composite import OverRanking, Ranking, choose, spread_nan
+from semiring.counts import Counting
 from semiring.elements import Parts
 from semiring.expectation import Expectation
 
 
 @dataclass(frozen=True)
-class WithShortcut(Generic):
-    """A generic step that first tries a form for operands which were plain arrays."""
+class Ranked(Generic):
+    """A step of `counting` or `top_k`, whose values are those of `base`."""
 
-    lifted: Reducer | None = None
+    rules: OverRanking = field(kw_only=True)
+    base: Algebra = field(kw_only=True)
+
+    def product(self, inputs: Parts) -> Parts:
+        if self.arity == 1:
+            return inputs
+        n = len(self.algebra.dtypes)
+        return self.rules.times(Ranking(self.base, ()), inputs[:n], inputs[n:])
+
+    def total(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
+        return self.rules.plus(Ranking(self.base, ()), a, b)
 
     @property
     def shortcut(self) -> Reducer | None:
-        return self.lifted
+        if self.arity == 1:
+            return None
+        form = Ties if isinstance(self.rules, Counting) else Insertion
+        return form(self.algebra, 2, trusting=True, rules=self.rules, base=self.base)
 
 
 @dataclass(frozen=True)
-class _OnLifted(Product):
-    """Two operands whose entries are one term each. `leader` multiplies and ranks their values."""
-
-    base: Algebra | None = None
+class _OnPlainArrays(Ranked):
+    """Two operands whose entries are one term each, as lifted arrays are."""
 
     @property
     def leader(self) -> Selection:
-        assert self.base is not None
+        """It multiplies and ranks the values."""
         exact = Selection(self.base, 2)
         return exact.shortcut if isinstance(exact.shortcut, Selection) else exact
 
@@ -49,15 +64,12 @@ class _OnLifted(Product):
     def term(self, inputs: Parts, index: Any) -> Parts:
         return self.absorb(self.identity, inputs, index)
 
-    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
-        return self.algebra.add(a, b)
-
     def restored(self, value: Any, inputs: Parts) -> Any:
         return self.leader.finish((value,), self.values(inputs))[0]
 
 
 @dataclass(frozen=True)
-class Ties(_OnLifted):
+class Ties(_OnPlainArrays):
     """Counting, where no count is above 1, so that a term adds 1 and nothing is multiplied."""
 
     def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
@@ -76,7 +88,7 @@ class Ties(_OnLifted):
 
 
 @dataclass(frozen=True)
-class Insertion(_OnLifted):
+class Insertion(_OnPlainArrays):
     """The k best, where no entry has a second best, so that a term is one value to insert."""
 
     def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
@@ -111,8 +123,9 @@ class WeightedMean(Product):
 
     def term(self, inputs: Parts, index: Any) -> Parts:
         element = inputs if self.arity == 1 else Expectation.product(inputs[:2], inputs[2:])
-        peak, total, moment = Expectation.tally(element)
-        return peak, self.with_nan(total, inputs), moment
+        # A term's total is 1, or NaN to mark its output. Each operand's share is packed once.
+        ones = (self.with_nan(np.ones((), x[0].dtype), x) for x in (inputs[:2], inputs[2:]) if x)
+        return element[0], functools.reduce(operator.mul, ones), element[1]
 
     def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
         return Expectation.merge(a, b)

@@ -109,28 +109,41 @@ class Generic(Product):
     """A step with any `add`. That may drop NaN, so a flag rides along with the state."""
 
     @property
+    def _flag_dtype(self) -> np.dtype:
+        """As wide as the parts, since vectors of booleans are repacked at every term."""
+        return np.dtype(f"int{8 * max(d.itemsize for d in self.algebra.dtypes if is_float(d))}")
+
+    @property
     def identity(self) -> Parts:
-        return self.algebra.zero + (np.False_,) * self.tracks_nan
+        return self.algebra.zero + ((self._flag_dtype.type(0),) if self.tracks_nan else ())
 
     def product(self, inputs: Parts) -> Parts:
         if self.arity == 2 and self.algebra.annihilates:
             return self.algebra.annihilating_mul(inputs[:1], inputs[1:2], inputs[2:])
         return super().product(inputs)
 
+    def total(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
+        """The sum of two elements that hold no NaN."""
+        return self.algebra.add(a, b, inputs[self.operand_count :])
+
     def term(self, inputs: Parts, index: Any) -> Parts:
-        return (*self.product(inputs), *([self.poisoned(inputs)] if self.tracks_nan else []))
+        if not self.tracks_nan:
+            return self.product(inputs)
+        n = len(self.algebra.dtypes)
+        operands = (inputs[at : at + n] for at in range(0, self.operand_count, n))
+        flags = (self.poisoned(parts).astype(self._flag_dtype) for parts in operands)
+        return *self.product(inputs), functools.reduce(operator.or_, flags)
 
     def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
         n = len(self.algebra.dtypes)
-        total = self.algebra.add(a[:n], b[:n], inputs[self.operand_count :])
-        return (*total, *([a[n] | b[n]] if self.tracks_nan else []))
+        return (*self.total(a[:n], b[:n], inputs), *([a[n] | b[n]] if self.tracks_nan else []))
 
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         if not self.tracks_nan:
             return state
-        *parts, poisoned = state
+        *parts, flag = state
         # The other parts take zero's value, since theirs would depend on the order of the terms.
         return tuple(
-            jnp.where(poisoned, part.dtype.type(np.nan) if is_float(part.dtype) else zero, part)
+            jnp.where(flag != 0, part.dtype.type(np.nan) if is_float(part.dtype) else zero, part)
             for part, zero in zip(parts, self.algebra.zero)
         )
