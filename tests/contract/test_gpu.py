@@ -1,5 +1,6 @@
 """The CUDA lowering. Its kernels run on a GPU where there is one, and else on the emulator."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -21,7 +22,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import contract
 from contract import lowering
-from contract.kernels.gpu import device, folds, launch, probe, thin, tiles, trial
+from contract.kernels.gpu import device, folds, job, launch, probe, thin, tiles, trial
 from contract.primitive import fold_p
 from semiring import Semiring
 
@@ -74,8 +75,8 @@ def kernels(monkeypatch):
         pytest.skip("the emulator needs glibc")
     names, launched, prepare = {}, [], folds._prepare
 
-    def preparing(job):
-        if not isinstance(prepared := prepare(job), str):
+    def preparing(fold):
+        if not isinstance(prepared := prepare(fold), str):
             names[prepared.module] = prepared.name
         return prepared
 
@@ -137,9 +138,16 @@ def test_shapes_give_the_best_term_and_its_first_index(kernels, equation, sizes,
     assert re.match(kernel, kernels[0])
 
 
+def test_positions_of_64_bits(kernels, monkeypatch):
+    monkeypatch.setattr(job, "_NARROW", 0)
+    for equation in (PRODUCT, "ij,jk->"):
+        arrays = operands("max_plus", equation, {"i": 20, "j": 50, "k": 30}, special=0)
+        check("max_plus", equation, arrays, decode=True)
+
+
 @pytest.mark.parametrize("name", reference.SELECTING)
 def test_large_tiles_keep_nan_and_infinities_apart(kernels, small_device, name):
-    a, b = operands(name, PRODUCT, {"i": 250, "j": 35, "k": 125})
+    a, b = operands(name, PRODUCT, {"i": 256, "j": 35, "k": 128})
     a[200, 34] = np.nan  # one block takes the exact form and one the shortcut
     check(name, PRODUCT, [a, b])
     assert kernels == ["tiled 128x128"]
@@ -343,7 +351,7 @@ def test_a_plan_names_its_kernels(monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 @pytest.mark.parametrize(
-    ("job", "ring", "dtype", "rows", "depth", "columns"),
+    ("call", "ring", "dtype", "rows", "depth", "columns"),
     [
         (contract.einsum, "max_plus", "float32", 4096, 4096, 4096),
         (contract.decode, "max_plus", "float32", 4095, 4097, 4093),
@@ -353,16 +361,43 @@ def test_a_plan_names_its_kernels(monkeypatch):
         (contract.decode, "max_times", "float32", 1, 1 << 24, 1),
     ],
 )
-def test_kernels_assemble_without_spills(tmp_path, job, ring, dtype, rows, depth, columns):
+def test_kernels_assemble_without_spills(tmp_path, call, ring, dtype, rows, depth, columns):
     arguments = shaped((rows, depth), (depth, columns), dtype=dtype)
-    calls = launches(partial(job, PRODUCT, semiring=ring), *arguments)
+    reports = assembled(tmp_path, partial(call, PRODUCT, semiring=ring), *arguments)
+    assert all(" 0 bytes spill stores" in report for report in reports)
+
+
+def assembled(folder, function, *arguments):
+    """What ptxas says of each kernel, on each architecture."""
+    calls, reports = launches(function, *arguments), []
     assert calls
-    for call in calls:
-        (tmp_path / "k.ptx").write_text(call["kernel_data"])
-        for architecture in ("sm_80", "sm_90"):
-            command = ["ptxas", "-v", f"-arch={architecture}", "k.ptx", "-o", "k.cubin"]
-            done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-            assert " 0 bytes spill stores" in done.stderr
+    for call, architecture in itertools.product(calls, ("sm_80", "sm_90")):
+        (folder / "k.ptx").write_text(call["kernel_data"])
+        command = ["ptxas", "-v", f"-arch={architecture}", "k.ptx", "-o", "k.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+        reports.append(done.stderr)
+    return reports
+
+
+def every_operation(a, b):
+    """LLVM would end the process on an operation that it cannot turn into PTX."""
+    x, lax = a - b, jax.lax
+    common = [abs(x), jnp.sign(x), -x, lax.div(a, b), jnp.clip(x, a, b), x**3, jnp.minimum(a, b)]
+    common += [x.astype(other).astype(x.dtype) for other in "?bBhiIqQfd"]
+    if x.dtype.kind == "f":
+        unary = [jnp.floor, jnp.ceil, jnp.rint, lax.round, jnp.sqrt, lax.rsqrt, jnp.exp, jnp.expm1]
+        unary += [jnp.log, jnp.log1p, lax.logistic, jnp.tanh]
+        return sum(common + [function(x) for function in unary])
+    binary = [lax.rem, lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic]
+    return sum(common + [lax.population_count(~x)] + [function(a, b) for function in binary])
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint16", "int32", "uint64"])
+def test_every_operation_assembles(tmp_path, x64, dtype):
+    ring = Semiring("everything", add=jnp.maximum, mul=every_operation, zero=0, one=1)
+    arguments = shaped((16, 17), (17, 16), dtype=dtype)
+    assembled(tmp_path, partial(contract.matmul, semiring=ring), *arguments)
 
 
 @pytest.fixture

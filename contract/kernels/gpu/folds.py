@@ -73,7 +73,8 @@ def _is_dot(reducer: Reducer) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _prepare(job: Job) -> Prepared | str:
-    if job.depth <= _SHALLOW:
+    # The plain lowering tests a gate in a loop of branches, and the host waits for each.
+    if job.depth <= _SHALLOW and job.reducer.gate is None:
         return "XLA fuses short sums"
     if _is_dot(job.reducer):
         return "XLA's dot does sums of products"

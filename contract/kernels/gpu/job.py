@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from contract.kernels import axes
 from contract.kernels.arithmetic import Arithmetic, Known, reads
@@ -17,6 +16,9 @@ from contract.program import Labels
 from contract.reducers.base import Reducer
 from contract.reducers.selection import Selection
 from semiring.algebra import Dtypes
+
+_NARROW = (1 << 31) - (1 << 16)
+"""Below this, positions take 32 bits. The margin is for those that run past an edge."""
 
 Place = Sequence[tuple[Axes, Value | int]]
 """A position along each of some groups of axes."""
@@ -44,7 +46,7 @@ class Job:
     span: int
 
     def extent(self, labels: Labels) -> int:
-        return int(np.prod([self.sizes[label] for label in labels], dtype=object))
+        return math.prod([self.sizes[label] for label in labels])
 
     @property
     def depth(self) -> int:
@@ -84,6 +86,9 @@ class Job:
             for label in reversed(labels)
         )
 
+    def is_one_axis(self, *groups: Labels) -> bool:
+        return all(len(self.axes_of(labels)) <= 1 for labels in groups)
+
     def runs_along_sum(self, views: Iterable[int]) -> bool:
         """Whether the largest of these inputs has a summed label innermost."""
         largest = max((self.inputs[i] for i in views), key=self.extent, default=())
@@ -98,9 +103,8 @@ class Frame:
         needed = [BOOL] * (job.reducer.gate is not None)
         dtypes = [*job.reducer.dtypes, *needed, *job.results]
         self.kernel = kernel = Kernel(dtypes, len(job.results), shared_bytes, resident)
-        # Narrow positions save registers. The margin is for those that run past an edge.
         largest = max(job.depth, job.extent(job.kept))
-        self.index_dtype = I32 if largest < (1 << 31) - (1 << 16) else I64
+        self.index_dtype = I32 if largest < _NARROW else I64
         self.thread = kernel.register("tid.x").resize(self.index_dtype)
         block = kernel.register("ctaid.x").resize(self.index_dtype)
         self.block = block % blocks_per_split

@@ -30,10 +30,10 @@ RESIDENT = 2
 """Blocks on a multiprocessor, so that one works while the other waits at its barrier."""
 _THREADS = ((16, 16), (32, 8), (8, 32), (64, 4), (4, 64))
 _CELLS = tuple(itertools.product((8, 4, 2, 1), repeat=2))
-_REGISTERS = 96
-"""For values, of the 128 that a thread has when two blocks share a multiprocessor."""
-_LOOP = 1200
-"""Instructions in an inner loop that stays in the instruction cache."""
+_REGISTERS = 92
+"""For values and addresses, of the 128 that a thread has when two blocks share a multiprocessor."""
+_LOOP = 2400
+"""Operations in an inner loop that stays in the instruction cache."""
 _FETCH_CYCLES, _LAUNCH_CYCLES, _BYTES_PER_CYCLE = 700, 6000, 1500
 
 
@@ -101,7 +101,8 @@ class _Needs(NamedTuple):
 @functools.lru_cache(maxsize=512)
 def _needs(reducer: Reducer, roles: Roles) -> _Needs:
     def words(nodes: Expression) -> int:
-        return sum(-(-node.dtype.itemsize // 4) for node in nodes)
+        # A narrow integer takes one register as it is loaded, and one more when it is unpacked.
+        return sum(1 if node.dtype.itemsize == 4 else 2 for node in nodes)
 
     form = traced(reducer)
     parts = hoisted(form, roles)
@@ -111,34 +112,43 @@ def _needs(reducer: Reducer, roles: Roles) -> _Needs:
     return _Needs(max(work, 1), words(form.identity + parts[Role.OWN]), sides)
 
 
-@functools.lru_cache(maxsize=4096)
-def _fitted(reducer: Reducer, roles: Roles, threads: Pair, cell: Pair, most: int) -> Tile | None:
+def _fitted(job: Job, reducer: Reducer, sides: Sides, threads: Pair, cell: Pair) -> Tile | None:
     """The tile with the deepest panels that fit the registers and the shared memory, if any."""
+    roles = _roles(job, sides)
     needs, outputs = _needs(reducer, roles), cell[0] * cell[1]
-    if outputs > 1 and outputs * needs.work > _LOOP // 4:
+    if outputs > 1 and outputs * needs.work > _LOOP // 8:
         return None
+    unroll = next(n for n in (8, 4, 2, 1) if n == 1 or n * outputs * needs.work <= _LOOP)
+    held = outputs * needs.output + sum(n * words for n, words in zip(cell, needs.sides))
+    groups = [(job.extent(each), job.is_one_axis(each, job.summed)) for each in sides[1:]]
     for depth in (32, 16, 8, 4):
-        unroll = next(n for n in (8, 4, 2, 1) if n == 1 or n * outputs * needs.work <= 2 * _LOOP)
         tile = Tile(threads, cell, depth, min(depth, unroll))
-        in_flight = sum(-(-depth * n // THREADS) * w for n, w in zip(tile.shape, needs.sides))
-        held = outputs * needs.output + sum(n * w for n, w in zip(cell, needs.sides))
-        room = device.shared_bytes(panel_arrays(reducer, roles, tile)) <= device.SHARED_BYTES
-        if room and depth <= most and in_flight <= 16 and held + 2 * in_flight <= _REGISTERS:
+        fetched = addresses = 0
+        for (extent, is_one_axis), length, words in zip(groups, tile.shape, needs.sides):
+            count = -(-depth * length // THREADS)
+            fetched += count * words
+            # Entries that are evenly spaced share one address.
+            addresses += 2 if is_one_axis and extent % length == 0 else 2 * count
+        fits = fetched <= 16 and held + fetched + addresses <= _REGISTERS and depth <= job.depth
+        if fits and device.shared_bytes(panel_arrays(reducer, roles, tile)) <= device.SHARED_BYTES:
             return tile
     return None
 
 
+def _roles(job: Job, sides: Sides) -> Roles:
+    return tuple(role_of(labels, sides.rows, sides.columns) for labels in job.inputs)
+
+
 def _tilings(job: Job, sides: Sides) -> Iterator[Tiling]:
-    roles = tuple(role_of(labels, sides.rows, sides.columns) for labels in job.inputs)
-    shortcut, most = job.shortcut, min(job.depth, 32)
+    roles, shortcut = _roles(job, sides), job.shortcut
     for threads, cell in itertools.product(_THREADS, _CELLS):
-        if (tile := _fitted(shortcut or job.reducer, roles, threads, cell, most)) is None:
+        if (tile := _fitted(job, shortcut or job.reducer, sides, threads, cell)) is None:
             continue
         if shortcut is None:
             yield Tiling(sides, roles, tile, None)
             continue
         smaller = ((min(n, cell[0]), min(n, cell[1])) for n in (4, 2, 1))
-        fitted = (_fitted(job.reducer, roles, threads, each, most) for each in smaller)
+        fitted = (_fitted(job, job.reducer, sides, threads, each) for each in smaller)
         if exact := next(filter(None, fitted), None):
             yield Tiling(sides, roles, tile, exact._replace(unroll=1))
 
@@ -148,7 +158,7 @@ def _cycles(job: Job, tiling: Tiling) -> float:
     needs, tile = _needs(job.shortcut or job.reducer, tiling.roles), tiling.tile
     warps, read = THREADS // 32, sum(n * w for n, w in zip(tile.cell, needs.sides))
     fetched = sum(n * w for n, w in zip(tile.shape, needs.sides)) / THREADS
-    issued = tile.cell[0] * tile.cell[1] * needs.work + read / 4 + 8 * fetched + 16 / tile.depth
+    issued = tile.cell[0] * tile.cell[1] * needs.work + read / 4 + 8 * fetched + 64 / tile.depth
     per_term = warps * max(issued / 4, read / 2 + 2 * fetched + 1)
     blocks = -(-tiling.blocks(job) * job.splits // MULTIPROCESSORS)
     waits = -(-blocks // RESIDENT) * _FETCH_CYCLES
@@ -170,5 +180,6 @@ def choose(job: Job, sides: Sides) -> tuple[Job, Tiling] | None:
         if jobs[-1].splits * job.extent(job.kept) > MULTIPROCESSORS * 128 * 128:
             jobs.pop()
             break
-    options = [(each, tiling) for each in jobs for tiling in _tilings(each, sides)]
+    whole, split = (list(_tilings(each, sides)) for each in (job, jobs[-1]))
+    options = [(each, tiling) for each in jobs for tiling in (whole if each is job else split)]
     return min(options, key=lambda option: _cycles(*option), default=None)
