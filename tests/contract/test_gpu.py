@@ -140,7 +140,7 @@ def test_shapes_give_the_best_term_and_its_first_index(kernels, equation, sizes,
 
 def test_positions_of_64_bits(kernels, monkeypatch):
     monkeypatch.setattr(job, "_NARROW", 0)
-    for equation in (PRODUCT, "ij,jk->"):
+    for equation in (PRODUCT, "ij,ji->"):
         arrays = operands("max_plus", equation, {"i": 20, "j": 50, "k": 30}, special=0)
         check("max_plus", equation, arrays, decode=True)
 

@@ -29,7 +29,7 @@ Roles = tuple[Role, ...]
 RESIDENT = 2
 """Blocks on a multiprocessor, so that one works while the other waits at its barrier."""
 _THREADS = ((16, 16), (32, 8), (8, 32), (64, 4), (4, 64))
-_CELLS = tuple(itertools.product((8, 4, 2, 1), repeat=2))
+_CELLS = tuple(itertools.product((8, 4, 2, 1), (8, 4, 2, 1)))
 _REGISTERS = 92
 """For values and addresses, of the 128 that a thread has when two blocks share a multiprocessor."""
 _LOOP = 2400
