@@ -7,8 +7,9 @@ the pieces. A device that holds one piece then holds one copy.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from contract import plain
 from contract.kernels import launch
 from contract.program import Buffer, Program
 
@@ -28,9 +30,17 @@ _repeat_p.def_abstract_eval(
         for i in program.results
     ]
 )
-mlir.register_lowering(
-    _repeat_p, lambda ctx, *operands, program, count: launch.lower(ctx, operands, program, count)
-)
+
+
+def _lower(ctx: Any, *operands: Any, program: Program, count: int) -> list[Any]:
+    results = launch.lower(ctx, operands, program, count)
+    _allow_cutting(results[0].owner.attributes["call_target_name"].value)
+    return results
+
+
+# The call's own attributes only tell XLA how layouts spread. Without this it still gathers.
+_allow_cutting = functools.cache(jax.ffi.register_ffi_target_as_batch_partitionable)
+mlir.register_lowering(_repeat_p, _lower)
 
 
 def pieces(program: Program, devices: int) -> int:
@@ -46,6 +56,31 @@ def pieces(program: Program, devices: int) -> int:
 
 
 def run(program: Program, arrays: Sequence[Any], count: int) -> list[Any]:
+    """The program's results, from kernels that run on `count` pieces."""
+    return _in_pieces(
+        program, arrays, count, lambda piece, xs: _repeat_p.bind(*xs, program=piece, count=count)
+    )
+
+
+def run_plain(program: Program, arrays: Sequence[Any], devices: int) -> list[Any]:
+    """The plain lowering. XLA can cut that by itself, but for its loop over a summed batch."""
+    count = pieces(program, devices)
+    if count == 1 or program.parallel not in program.folds[0].summed:
+        return plain.run_plain(program.expanded(), arrays)
+
+    def together(piece: Program, split: list[Any]) -> list[Any]:
+        return plain.run_plain(piece.batched([True] * len(split), count)[0].expanded(), split)
+
+    return _in_pieces(program, arrays, count, together)
+
+
+def _in_pieces(
+    program: Program,
+    arrays: Sequence[Any],
+    count: int,
+    on_pieces: Callable[[Program, list[Any]], list[Any]],
+) -> list[Any]:
+    """`on_pieces` runs the program of one piece on arrays with a leading axis of pieces."""
     label, axes = program.parallel, _axes(program)
     assert label is not None
     size = program.sizes[label] // count
@@ -73,7 +108,7 @@ def run(program: Program, arrays: Sequence[Any], count: int) -> list[Any]:
             return jnp.moveaxis(x, 0, axes[buffer]).reshape(program.buffers[buffer].shape)
         return x.sum(0) if label in program.folds[0].summed else x[0]
 
-    return list(map(join, program.results, _repeat_p.bind(*split, program=piece, count=count)))
+    return list(map(join, program.results, on_pieces(piece, split)))
 
 
 def _axes(program: Program) -> dict[int, int]:

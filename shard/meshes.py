@@ -33,22 +33,52 @@ def resolve(mesh: AnyMesh | None, operands: Any) -> AnyMesh:
         if mesh is not None and mesh.shape != ambient.shape:
             raise ValueError(f"mesh= is {mesh}, but this call is inside a shard_map on {ambient}.")
         return ambient
+    leaves = jax.tree.leaves(operands)
+    found = [sharding.mesh for sharding in map(sharding_of, leaves) if sharding is not None]
     if mesh is not None:
-        return mesh
-    found = [s.mesh for s in map(sharding_of, jax.tree.leaves(operands)) if s is not None]
+        # Outside `jit`, JAX differentiates arrays typed with Explicit axes only under `set_mesh`.
+        is_stranded = ambient.empty and not any(each.explicit_axes for each in found)
+        return _with_auto(mesh) if is_stranded and any(map(_is_eager_tracer, leaves)) else mesh
     if found:
         return max(found, key=lambda each: (each.size, isinstance(each, Mesh)))
     if ambient.empty:
         return Mesh(np.array(jax.devices()), (DEFAULT_AXIS,))
-    with contextlib.suppress(ValueError):  # under a transformation only the abstract one shows
-        if not (concrete := jax.sharding.get_mesh()).empty:
-            return concrete
-    return ambient
+    concrete = None if _is_tracing() else jax.sharding.get_mesh()
+    return concrete if concrete is not None and not concrete.empty else ambient
+
+
+def _with_auto(mesh: AnyMesh) -> AnyMesh:
+    kinds = tuple(AxisType.Auto if kind is AxisType.Explicit else kind for kind in mesh.axis_types)
+    return mesh.update(axis_types=kinds)
+
+
+def _is_eager_tracer(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and x.to_concrete_value() is not None
+
+
+def _is_tracing() -> bool:
+    try:
+        jax.sharding.get_mesh()
+    except ValueError:  # it refuses under any transformation, and nothing else public tells
+        return True
+    return False
 
 
 def free_axes(mesh: AnyMesh) -> dict[str, int]:
-    """The size of each axis that an enclosing `shard_map` has not taken."""
-    return {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
+    """The size of each axis that no enclosing `shard_map` or `vmap` has taken."""
+    free = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
+    if not mesh.explicit_axes or not _is_tracing():
+        return free
+    # A vmap over a batch that is cut takes that Explicit axis, which only `shard_map` can tell.
+    left: list[str] = []
+
+    def look() -> tuple[()]:
+        left.extend(jax.sharding.get_abstract_mesh().manual_axes)
+        return ()
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        jax.eval_shape(jax.shard_map(look, in_specs=(), out_specs=()))
+    return {name: size for name, size in free.items() if name in left}
 
 
 def place(x: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
@@ -57,17 +87,17 @@ def place(x: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
     if not isinstance(mesh, Mesh) or (sharding and sharding.mesh in (mesh, mesh.abstract_mesh)):
         return x
     target = NamedSharding(mesh, spec)
-    if isinstance(x, np.ndarray):  # each process sends only what its own devices need
-        with jax.ensure_compile_time_eval():
-            return jax.make_array_from_callback(x.shape, target, x.__getitem__)
-    return jax.device_put(x, target)
+    if isinstance(x, jax.Array):
+        return jax.device_put(x, target)
+    if not any(spec) or _is_tracing():
+        return x  # `jit` sends it
+    return jax.make_array_from_callback(x.shape, target, x.__getitem__)
 
 
 def entered(mesh: AnyMesh) -> contextlib.AbstractContextManager[Any]:
     """The context in which to call the jitted function, so that another ambient mesh is no bar."""
-    if isinstance(mesh, Mesh) and not jax.sharding.get_abstract_mesh().empty:
-        with contextlib.suppress(ValueError):  # the ambient mesh is fixed under a transformation
-            return jax.set_mesh(mesh)
+    if isinstance(mesh, Mesh) and not jax.sharding.get_abstract_mesh().empty and not _is_tracing():
+        return jax.set_mesh(mesh)
     return contextlib.nullcontext()
 
 
@@ -77,16 +107,21 @@ def on_mesh(function: Callable[..., Any], mesh: AnyMesh, out_specs: Any) -> Call
 
 
 def per_device(
-    function: Callable[..., Any], mesh: AnyMesh, in_specs: Sequence[Any], out_specs: Any
+    function: Callable[..., Any],
+    mesh: AnyMesh,
+    in_specs: Sequence[Any],
+    out_specs: Any,
+    *,
+    check_vma: bool = True,
 ) -> Callable[..., Any]:
     """`shard_map` over the free axes of `mesh`, for use inside `on_mesh`."""
     if not (axes := free_axes(mesh)):
         return function
-    kinds = tuple(AxisType.Auto if kind is AxisType.Explicit else kind for kind in mesh.axis_types)
     return jax.shard_map(
         function,
-        mesh=mesh.update(axis_types=kinds),
+        mesh=_with_auto(mesh),
         in_specs=tuple(in_specs),
         out_specs=out_specs,
         axis_names=frozenset(axes),
+        check_vma=check_vma,
     )

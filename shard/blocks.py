@@ -1,0 +1,159 @@
+"""Running a layout: each device contracts its own block, then one phase of collectives adds up.
+
+`shard_map` needs blocks of one shape, so operands are padded. But each device first cuts its
+padding off again, and so no value or derivative ever meets it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from contract import cutting
+from contract.plans import Plan
+from contract.program import Labels
+from contract.tiles import Tiling
+from contract.tiles.limits import numbered
+from semiring.elements import Parts
+from shard.collectives import Group, varying
+from shard.layout import Layout, spec
+from shard.meshes import AnyMesh, per_device
+
+_Local = Callable[[Tiling, Sequence[Parts], Parts], Parts]
+"""A block's results, whose last axes are the output's."""
+
+
+class BlockPlan(Plan):
+    """A plan's steps on a block of these sizes, with tiles and limits of its own. Not to call."""
+
+    def __init__(self, whole: Plan, sizes: Mapping[int, int]) -> None:
+        self.request, self.equation, self.is_empty = whole.request, whole.equation, whole.is_empty
+        self.contraction = own = whole.contraction.resized(sizes)
+        asked = numbered(whole.request.tile, whole.equation)
+        tile = {label: extent for label, extent in asked.items() if extent < own.sizes[label]}
+        self.tiling = Tiling(own, whole.tiling.limit, tile, self._copied_bytes())
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A layout on its mesh. The methods take and give whole arrays, inside `on_mesh`."""
+
+    whole: Plan
+    layout: Layout
+    mesh: AnyMesh
+
+    def value(self, operands: Sequence[Parts], captured: Parts = ()) -> Parts:
+        """As `Contraction.value`."""
+        layout, zero = self.layout, self.layout.contraction.algebra.zero
+
+        def on_device(operands: Sequence[Parts], captured: Parts) -> Parts:
+            parts = self._own_block(Tiling.value, zero, operands, captured)
+            if not layout.reduced:
+                return parts
+            group, axis = self._group(captured), layout.scattered
+            return group.all_reduce(parts) if axis is None else group.reduce_scatter(parts, axis)
+
+        return self._run(on_device, self._result_spec, operands, captured)
+
+    def decode(self, operands: Sequence[Parts], captured: Parts = ()) -> Parts:
+        """The value, and along a new first axis the winner's index for each summed label."""
+        layout, contraction = self.layout, self.layout.contraction
+        nothing = (*contraction.algebra.zero, np.full(len(contraction.summed), -1, np.int32))
+
+        def on_device(operands: Sequence[Parts], captured: Parts) -> Parts:
+            value, indices = self._own_block(Tiling.decode, nothing, operands, captured)
+            if not layout.reduced:
+                return value, indices
+            starts = sum(
+                self._start(label) * (np.array(contraction.summed) == label)
+                for label in layout.summed
+            )
+            indices = jnp.where(indices < 0, -1, indices + _leading(starts, value.ndim))
+            return self._group(captured).best(value, indices, layout.scattered)
+
+        out_specs = self._result_spec, PartitionSpec(None, *self._result_spec)
+        return self._run(on_device, out_specs, operands, captured)
+
+    @property
+    def _result_spec(self) -> PartitionSpec:
+        return spec(self.layout.contraction.output, self.layout.result_cuts)
+
+    def _group(self, captured: Parts) -> Group:
+        layout = self.layout
+        return Group(layout.contraction.algebra, layout.reduced, captured, layout.idle)
+
+    def _start(self, label: int) -> Any:
+        return lax.axis_index(self.layout.cuts[label]) * self.layout.extents[label]
+
+    def _run(
+        self, on_device: Any, out_specs: Any, operands: Sequence[Parts], captured: Parts
+    ) -> Parts:
+        layout, contraction = self.layout, self.layout.contraction
+        sizes = {label: extent * layout.count(label) for label, extent in layout.extents.items()}
+        padded = [
+            tuple(_padded(part, labels, sizes) for part in parts)
+            for parts, labels in zip(operands, contraction.inputs)
+        ]
+        in_specs = [spec(labels, layout.cuts) for labels in contraction.inputs], PartitionSpec()
+        # Operators that close over traced values run as jaxprs, which know no varying axes.
+        mapped = per_device(on_device, self.mesh, in_specs, out_specs, check_vma=not captured)
+        results = mapped(padded, captured)
+        whole = tuple(map(slice, contraction.shape(contraction.output)))
+        return tuple(x[..., *whole] for x in results)
+
+    def _own_block(
+        self, local: _Local, nothing: Parts, operands: Sequence[Parts], captured: Parts
+    ) -> Parts:
+        """This device's results, padded to a full block. Without terms they are `nothing`."""
+        layout, contraction = self.layout, self.layout.contraction
+        # Here and not within a branch: this cast's derivative is a collective, which all must join.
+        arrays, tree = jax.tree.flatten((operands, captured))
+        axes = tuple(axis for own in layout.cuts.values() for axis in own)
+        operands, captured = jax.tree.unflatten(tree, varying(arrays, axes))
+
+        def branch(region: Mapping[int, cutting.Run]) -> Callable[..., Parts]:
+            def run(operands: Sequence[Parts], captured: Parts) -> Parts:
+                sizes = {label: each.size for label, each in region.items()}
+                _, own = cutting.block(contraction, operands, dict.fromkeys(sizes, 0), sizes)
+                results = local(BlockPlan(self.whole, sizes).tiling, own, captured)
+                return tuple(_padded(x, contraction.output, layout.extents) for x in results)
+
+            return run
+
+        def empty(operands: Sequence[Parts], captured: Parts) -> Parts:
+            shape = layout.local.shape(contraction.output)
+            filled = [jnp.broadcast_to(_leading(x, len(shape)), x.shape + shape) for x in nothing]
+            return varying([*filled, operands[0][0]], axes)[:-1]
+
+        regions = cutting.regions(contraction, layout.extents)
+        branches = [*map(branch, regions), *[empty] * layout.has_empty_blocks]
+        if len(branches) == 1:
+            return branches[0](operands, captured)
+        is_here = [self._is_in(region) for region in regions]
+        return lax.switch(jnp.argmax(jnp.array([*is_here, True])), branches, operands, captured)
+
+    def _is_in(self, region: Mapping[int, cutting.Run]) -> Any:
+        offsets = jnp.stack([self._start(label) - run.start for label, run in region.items()])
+        lengths = np.array([run.size * run.blocks for run in region.values()])
+        return jnp.all((offsets >= 0) & (offsets < lengths))
+
+
+def _padded(x: Any, labels: Labels, sizes: Mapping[int, int]) -> Any:
+    """`x`, whose last axes are `labels`, grown to `sizes`."""
+    own = x.shape[x.ndim - len(labels) :]
+    widths = [(0, sizes.get(label, size) - size, 0) for label, size in zip(labels, own)]
+    if not any(high for _, high, _ in widths):
+        return x
+    return lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * (x.ndim - len(labels)) + widths)
+
+
+def _leading(x: Any, rank: int) -> Any:
+    """`x` with `rank` more axes of size 1 behind its own."""
+    return x.reshape(x.shape + (1,) * rank)

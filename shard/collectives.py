@@ -1,0 +1,173 @@
+"""Adding up the devices' partial results, by the collective that suits the `ReductionKind`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from contract.contraction import Contraction
+from contract.explicit import Axes
+from contract.kernels.host import current_backend
+from contract.primitive import vary_alike
+from contract.steps import make_steps
+from semiring.algebra import Algebra
+from semiring.elements import Parts
+from semiring.recognition import ReductionKind
+from shard.selecting import extreme, select
+
+_MOST_GATHERED = 1 << 18
+"""Up to this many bytes, a copy from each device costs less than a second collective does."""
+
+_ALL_REDUCE = {
+    ReductionKind.SUM: "psum",
+    ReductionKind.MAX: "pmax",
+    ReductionKind.MIN: "pmin",
+    ReductionKind.LOGSUMEXP: "pmax and psum",
+    ReductionKind.GENERIC: "all_gather and a fold",
+}
+
+
+def element_bytes(algebra: Algebra) -> int:
+    return sum(dtype.itemsize for dtype in algebra.dtypes)
+
+
+def folds_in_shares(algebra: Algebra, devices: int, elements: int) -> bool:
+    """Whether each device folds only a share of the result, so as not to hold a copy from each."""
+    gathered = devices * elements * element_bytes(algebra)
+    return algebra.kind is ReductionKind.GENERIC and devices > 1 and gathered > _MOST_GATHERED
+
+
+def describe(algebra: Algebra, devices: int, elements: int, *, scatters: bool) -> str:
+    """The collectives that `Group` runs."""
+    if scatters:
+        return "psum_scatter" if algebra.kind is ReductionKind.SUM else "all_to_all and a fold"
+    if folds_in_shares(algebra, devices, elements):
+        return "all_to_all, a fold and all_gather"
+    return _ALL_REDUCE[algebra.kind]
+
+
+def varying(arrays: Sequence[Any], axes: Axes) -> Parts:
+    """The arrays, typed as differing between devices along `axes` and along each other's."""
+    return tuple(vary_alike([*arrays, *map(lax.axis_index, axes)])[: len(arrays)])
+
+
+@dataclass(frozen=True)
+class Group:
+    """The devices along some axes of a `shard_map`. Parts are in the algebra's dtypes."""
+
+    algebra: Algebra
+    axes: Axes
+    captured: Parts = ()
+    idle: tuple[int, ...] = ()
+    """Devices that had no terms. They bring zero, which a user's `add` is spared."""
+
+    @property
+    def size(self) -> int:
+        return lax.axis_size(self.axes)
+
+    def all_reduce(self, parts: Parts) -> Parts:
+        """The sum over the devices, on each of them."""
+        parts, kind = varying(parts, self.axes), self.algebra.kind
+        if kind is ReductionKind.SUM:
+            return lax.psum(parts, self.axes)
+        if self.algebra.selects:
+            return self._select(parts[0])[:1]
+        if kind is ReductionKind.LOGSUMEXP:
+            return (self._logsumexp(parts[0]),)
+        shape, size = parts[0].shape, parts[0].size
+        if not folds_in_shares(self.algebra, self.size, size):
+            return self._fold_devices(tuple(map(self._gathered, parts)))
+        flat = tuple(jnp.pad(x.ravel(), (0, -size % self.size), constant_values=1) for x in parts)
+        shares = self.reduce_scatter(flat, 0)
+        return tuple(self._gathered(x).ravel()[:size].reshape(shape) for x in shares)
+
+    def reduce_scatter(self, parts: Parts, axis: int) -> Parts:
+        """This device's block of the sum. The number of devices divides the axis."""
+        parts = varying(parts, self.axes)
+        if self.algebra.kind is ReductionKind.SUM:
+            return lax.psum_scatter(parts, self.axes, scatter_dimension=axis, tiled=True)
+        return self._fold_devices(tuple(self._exchanged(x, axis) for x in parts))
+
+    def best(self, value: Any, indices: Any, scatter: int | None) -> tuple[Any, Any]:
+        """A selecting sum, and the winning device's `indices`, which have one more leading axis."""
+        value, indices = varying((value, indices), self.axes)
+        if scatter is None:
+            value, wins = self._select(value)
+            return value, lax.pmax(jnp.where(wins, indices, -1), self.axes)
+        values, indices = self._exchanged(value, scatter), self._exchanged(indices, 1 + scatter)
+        (value,) = self._fold_devices((values,))
+        winner = jnp.argmax(values == value, axis=0)
+        indices = jnp.take_along_axis(indices, winner[None, None], 0)[0]
+        return value, jnp.where(value == value, indices, -1)
+
+    def scan(self, parts: Parts, *, exclusive: bool) -> Parts:
+        """The sum over the devices up to this one, in a logarithmic number of rounds."""
+        own, size = lax.axis_index(self.axes), self.size
+        # Both branches of a `cond` need one type, and no collective may hide in its derivative.
+        alike = varying((*parts, *self.captured), self.axes)
+        parts, captured = alike[: len(parts)], alike[len(parts) :]
+
+        def add(lower: Parts, upper: Parts) -> Parts:
+            return fold(self.algebra, tuple(map(jnp.stack, zip(lower, upper))), captured)
+
+        if exclusive:
+            shifted = zip(self._rotated(parts, 1), self.algebra.zero)
+            parts = tuple(jnp.where(own == 0, zero, x) for x, zero in shifted)
+        for level in range(max(size - exclusive - 1, 0).bit_length()):
+            lower = self._rotated(parts, 1 << level)
+            parts = lax.cond(own >= (1 << level) + exclusive, add, lambda _, x: x, lower, parts)
+        return parts
+
+    def _select(self, x: Any) -> tuple[Any, Any]:
+        least = self.algebra.kind is ReductionKind.MIN
+        return select(x, self.axes, self.algebra.zero[0], least=least)
+
+    def _logsumexp(self, x: Any) -> Any:
+        peak = extreme(x, self.axes, least=False)
+        finite = jnp.isfinite(peak)
+        total = lax.psum(jnp.exp(jnp.where(finite, x - peak, 0)), self.axes)
+        return peak + jnp.log(total)
+
+    def _gathered(self, x: Any) -> Any:
+        """Every device's `x` along a new first axis."""
+        # Without `check_vma` nothing is typed as varying, and "invarying" has a wrong derivative.
+        is_typed = bool(jax.typeof(x).mat.varying)
+        return lax.all_gather(x, self.axes, to="invarying" if is_typed else "varying")
+
+    def _exchanged(self, x: Any, axis: int) -> Any:
+        """This device's block of every device's `x`, along a new first axis."""
+        shape = (*x.shape[:axis], self.size, x.shape[axis] // self.size, *x.shape[axis + 1 :])
+        return lax.all_to_all(jnp.moveaxis(x.reshape(shape), axis, 0), self.axes, 0, 0)
+
+    def _rotated(self, parts: Parts, distance: int) -> Parts:
+        """The parts of the device that is `distance` before this one, counting round."""
+        # Unlike the other collectives, `ppermute` numbers devices in the mesh's order of axes.
+        rank = {name: i for i, name in enumerate(jax.sharding.get_abstract_mesh().axis_names)}
+        ordered = tuple(sorted(self.axes, key=lambda axis: rank.get(axis, 0)))
+        numbers = np.arange(self.size).reshape([lax.axis_size(axis) for axis in ordered])
+        ring = numbers.transpose([ordered.index(axis) for axis in self.axes]).ravel().tolist()
+        return lax.ppermute(parts, ordered, list(zip(ring, ring[distance:] + ring[:distance])))
+
+    def _fold_devices(self, stacked: Parts) -> Parts:
+        if self.idle:
+            stacked = tuple(x[np.delete(np.arange(self.size), self.idle)] for x in stacked)
+        return fold(self.algebra, stacked, self.captured)
+
+
+def fold(algebra: Algebra, stacked: Parts, captured: Parts) -> Parts:
+    """The sum along the first axis, as a step, so that it has a step's NaN and derivatives."""
+    count, *shape = stacked[0].shape
+    if 0 in shape:
+        return tuple(x[0] for x in stacked)
+    inputs, output, sizes = ((0, 1),), (1,), (count, math.prod(shape))
+    steps = make_steps(inputs, output, sizes, lambda _: ())
+    contraction = Contraction(algebra, inputs, output, sizes, steps, current_backend())
+    total = contraction.value([tuple(x.reshape(sizes) for x in stacked)], captured)
+    return tuple(x.reshape(shape) for x in total)

@@ -1,0 +1,90 @@
+"""`all_reduce`, `reduce_scatter` and `scan`, for use inside a user's own `shard_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from contract import operands as intake
+from contract.explicit import mesh_axes
+from semiring.algebra import specialise
+from semiring.definition import Semiring
+from semiring.elements import Parts
+from shard.collectives import Group
+from shard.ops import name_of, semiring_of
+
+AxisName = str | Sequence[str]
+
+
+def all_reduce(x: Any, axis_name: AxisName, op: Semiring | str) -> Any:
+    """The reduction of every device's `x` along the mesh axes, entry by entry, on each device.
+
+    Args:
+        x: An array, or a tuple of arrays for a semiring whose elements are tuples.
+        axis_name: An axis of the enclosing `shard_map`, or several.
+        op: "sum", "prod", "max", "min", "logsumexp", "any", "all", or a semiring for its `add`.
+
+    Unlike `lax.pmax`, "max" keeps NaN and has a derivative, which follows the first best device.
+    """
+    return _collective("all_reduce", x, axis_name, op, Group.all_reduce)
+
+
+def reduce_scatter(x: Any, axis_name: AxisName, op: Semiring | str, *, axis: int = 0) -> Any:
+    """Like `all_reduce`, but device d of n gets only block d of n along `axis`."""
+
+    def scatter(group: Group, parts: Parts) -> Parts:
+        shape = parts[0].shape
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(f"reduce_scatter: there is no axis {axis} in x (shape {shape}).")
+        if shape[axis] % group.size:
+            raise ValueError(
+                f"reduce_scatter: axis {axis} of x (shape {shape}) does not divide among "
+                f"{group.size} devices. Pad it, or use all_reduce."
+            )
+        return group.reduce_scatter(parts, axis % len(shape))
+
+    return _collective("reduce_scatter", x, axis_name, op, scatter)
+
+
+def scan(x: Any, axis_name: AxisName, op: Semiring | str, *, exclusive: bool = False) -> Any:
+    """Like `all_reduce`, but device d gets the reduction over devices 0 to d.
+
+    If `exclusive`, it is over devices 0 to d - 1, and device 0 gets the identity.
+    """
+
+    def prefixes(group: Group, parts: Parts) -> Parts:
+        return group.scan(parts, exclusive=bool(exclusive))
+
+    return _collective("scan", x, axis_name, op, prefixes)
+
+
+def _collective(
+    name: str,
+    x: Any,
+    axis_name: AxisName,
+    op: Semiring | str,
+    run: Callable[[Group, Parts], Parts],
+) -> Any:
+    ring, axes = semiring_of(op), mesh_axes(axis_name)
+    if not axes or len(set(axes)) < len(axes):
+        raise ValueError(f"{name}: axis_name={axis_name!r} must name mesh axes, each of them once.")
+    try:
+        lax.axis_size(axes)
+    except NameError:
+        raise ValueError(
+            f"{name}: axis_name={axis_name!r} is not among the axes of an enclosing jax.shard_map. "
+            "To reduce a whole sharded array, use shard.reduce."
+        ) from None
+    if name_of(op) in ("sum", "prod") and getattr(x, "dtype", None) == jnp.bool_:
+        x = x.astype(int)
+    (x,), forms = intake.accept([x], ring)
+    algebra, captured = specialise(ring, intake.promote(forms, ring))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        parts = intake.as_elements(intake.narrow(x, 0), algebra)
+        if algebra.is_max_times:  # a value outside the semiring acts as NaN
+            parts = (jnp.where(algebra.outside(parts[0]), jnp.nan, parts[0]),)
+        return algebra.result(run(Group(algebra, axes, captured), parts))

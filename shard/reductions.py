@@ -1,0 +1,112 @@
+"""`reduce`: a sharded array's sum, extreme or moment over any of its axes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from contract import operands as intake
+from contract import plans as single
+from contract.subscripts import split
+from semiring import PLUS_TIMES, Semiring
+from semiring.elements import Parts
+from shard.meshes import AnyMesh
+from shard.ops import name_of, semiring_of
+from shard.plans import Job, ShardedPlan, prepare, value
+
+_MOMENTS = ("mean", "var", "std")
+# As in jax.numpy, sums and products widen small integers, and moments make them floats.
+_WIDENED = {
+    name: Semiring(
+        name,
+        add=base.add,
+        mul=base.mul,
+        zero=base.zero,
+        one=base.one,
+        lift=lambda x, like=like: x.astype(jax.eval_shape(like, x).dtype),  # type: ignore[misc]
+    )
+    for name, base, like in (
+        ("sum", PLUS_TIMES, jnp.sum),
+        ("prod", semiring_of("prod"), jnp.prod),
+        *((name, PLUS_TIMES, jnp.mean) for name in _MOMENTS),
+    )
+}
+
+
+def reduce(
+    x: Any,
+    op: Semiring | str,
+    axis: int | Sequence[int] | None = None,
+    *,
+    mesh: AnyMesh | None = None,
+) -> Any:
+    """Reduce `x` over some or all of its axes. Each device reduces its own block first.
+
+    Args:
+        x: An array, which stays cut as it is. One that is not on the mesh is spread over it.
+        op: "sum", "prod", "max", "min", "logsumexp", "any", "all", "mean", "var", "std", or a
+            semiring for its `add`. Over no entries it gives its identity, or NaN for a moment.
+        axis: The axes to reduce; all of them by default.
+        mesh: As for `einsum`.
+
+    >>> reduce([[1e8, 1e8 + 16], [0.0, 4.0]], "var", axis=1)
+    Array([64.,  4.], dtype=float32)
+    """
+    name = name_of(op) or ""
+    ring = _WIDENED.get(name) or semiring_of(op, _MOMENTS)
+    (x,), ((shape, _),) = intake.accept([x], ring)
+    labels = range(len(shape))
+    try:
+        summed = (
+            labels if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, len(shape))
+        )
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"reduce: axis={axis!r} does not fit x (shape {shape}): {error}."
+        ) from None
+    arguments = x, list(labels), [label for label in labels if label not in summed]
+    whole, arrays = single.prepare(*split(arguments), ring, "auto", None, None)
+    job = _moment(name) if name in _MOMENTS else value
+    return prepare(whole, arrays, mesh, None, None).execute(job, arrays)
+
+
+@functools.cache
+def _moment(name: str) -> Job:
+    def job(plan: ShardedPlan, operands: Sequence[Parts], captured: Parts) -> Any:
+        equation, algebra = plan.whole.equation, plan.whole.contraction.algebra
+        (dtype,) = algebra.result_dtypes
+        dtype = dtype if name == "mean" else jnp.finfo(dtype).dtype
+        if plan.whole.is_empty:
+            return jnp.full(equation.output_shape, np.nan, dtype)
+        result = _from_deviations(plan, operands[0][0], name)
+        return result.reshape(equation.output_shape).astype(dtype)
+
+    return job
+
+
+def _from_deviations(plan: ShardedPlan, x: Any, name: str) -> Any:
+    """Sum the deviations from a rough mean, which are small and nearly exact."""
+    contraction = plan.whole.contraction
+    count = float(contraction.extent(contraction.summed))
+    axes = [i for i, label in enumerate(contraction.inputs[0]) if label not in contraction.output]
+
+    def total(terms: Any) -> Any:
+        return plan.blocks.value([(terms,)])[0]
+
+    rough = total(lax.stop_gradient(x) / count)  # divided first, so that it cannot overflow
+    rough = jnp.where(jnp.isfinite(rough), rough, 0)
+    error = total(x - jnp.expand_dims(rough, axes)) / count
+    mean = rough + error
+    if name == "mean":
+        return mean
+    # Even the nearest float to the mean may be off by much of a narrow spread.
+    deviations, rounding = x - jnp.expand_dims(mean, axes), error - (mean - rough)
+    variance = (total(deviations * deviations.conj()) / count - rounding * rounding.conj()).real
+    variance = jnp.where(variance < 0, 0, variance)
+    return variance if name == "var" else jnp.sqrt(variance)

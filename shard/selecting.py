@@ -1,0 +1,74 @@
+"""The best of the devices' values, and which device holds it.
+
+`pmax` and `pmin` drop NaN and have no derivative. So floats travel as integers of the same order,
+among which NaN is the best, and the derivative is taken from the winning device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from contract.explicit import Axes
+from semiring.elements import highest, is_float, lowest
+
+
+def extreme(x: Any, axes: Axes, *, least: bool) -> Any:
+    """The least or greatest `x` over the axes, or NaN if one is. It counts as a constant."""
+    collective = lax.pmin if least else lax.pmax
+    x = lax.stop_gradient(x)
+    if x.dtype == bool:
+        return collective(x.astype(np.uint8), axes).astype(bool)
+    if not is_float(x.dtype):
+        return collective(x, axes)
+    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
+
+    def reorder(bits: Any) -> Any:
+        """Its own inverse. The two extreme integers map to bit patterns of NaN."""
+        return jnp.where(bits < 0, bits ^ highest(integer), bits)
+
+    nan = lowest(integer) if least else highest(integer)
+    keys = jnp.where(x != x, nan, reorder(lax.bitcast_convert_type(x, integer)))
+    return lax.bitcast_convert_type(reorder(collective(keys, axes)), x.dtype)
+
+
+def select(x: Any, axes: Axes, zero: Any, *, least: bool) -> tuple[Any, Any]:
+    """The best `x`, and whether this is the first device to hold it. None holds zero or NaN.
+
+    Finding that device takes further collectives, which XLA drops unless something uses them.
+    """
+    best = extreme(x, axes, least=least)
+    own = lax.axis_index(axes)
+    holds = (x == best) & (best != zero)
+    wins = own == lax.pmin(jnp.where(holds, own, highest(own.dtype)), axes)
+    if is_float(x.dtype):
+        best = _moving_with_p.bind(best, lax.psum(jnp.where(wins, x, 0), axes))
+    return best, wins
+
+
+# The first argument's value with the second's derivative. A `custom_jvp` could say the same, but
+# JAX 0.10 loses its rule in second derivatives through `scan`.
+_moving_with_p = Primitive("semiring_moving_with")
+_moving_with_p.def_impl(lambda value, _: value)
+_moving_with_p.def_abstract_eval(lambda value, _: value)
+mlir.register_lowering(_moving_with_p, lambda ctx, value, _: [value])
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
+    return _moving_with_p.bind(*primals), tangents[1]
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[int]) -> tuple[jax.Array, int]:
+    # Both come from the same `x`, so both are mapped.
+    return _moving_with_p.bind(*(jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes))), 0
+
+
+ad.primitive_jvps[_moving_with_p] = _jvp
+batching.primitive_batchers[_moving_with_p] = _batch
