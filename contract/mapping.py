@@ -157,7 +157,7 @@ class MapReducePlan:
         try:
             given = intake.for_transfer(arrays, False)
         except (TypeError, ValueError):
-            with naming(self._subscripts):
+            with naming(self._subscripts, "map_reduce"):
                 raise
         return self._compiled(given, self.captured)
 
@@ -203,7 +203,7 @@ def _prepare(
         subscripts = split((subscripts,))[0]
     elif not isinstance(subscripts, Subscripts):
         raise TypeError(f'map_reduce takes subscripts such as "id,jd->ij", not {subscripts!r}.')
-    with naming(subscripts):
+    with naming(subscripts, "map_reduce"):
         arrays, forms = intake.accept((a,) if b is None else (a, b), PLUS_TIMES)
         backend = backend or current_backend()
         slot = _slot(
@@ -211,7 +211,8 @@ def _prepare(
         )
         if slot:
             return slot[0], arrays
-        plan = MapReducePlan(subscripts, forms, (map, reduce, identity), backend)
+        with jax.numpy_dtype_promotion("standard"):
+            plan = MapReducePlan(subscripts, forms, (map, reduce, identity), backend)
     if not plan.captured:  # a traced value must not outlive its trace
         slot.append(plan)
     return plan, arrays

@@ -39,7 +39,7 @@ def bindings(*functions: Any) -> Hashable:
     """
     key: list[Any] = []
     seen: dict[Hashable, int] = {}
-    pending: list[Any] = [(function, ()) for function in functions if function is not None]
+    pending: list[Any] = [(function, ()) for function in functions]
     for value, names in pending:
         if isinstance(value, _NUMBERS):
             key.append((type(value), repr(value)))
@@ -55,7 +55,7 @@ def bindings(*functions: Any) -> Hashable:
 
 def _contents(value: Any, names: tuple[str, ...]) -> tuple[Any, Iterable[Any]]:
     """A key for `value` itself, and what it refers to. Code that uses `names` reached it."""
-    if isinstance(value, types.FunctionType) and not _is_library(value):
+    if isinstance(value, types.FunctionType) and not is_library(value):
         names = _names(value.__code__)
         scope = value.__globals__
         inner = [*_cells(value), value.__defaults__, value.__kwdefaults__]
@@ -71,7 +71,7 @@ def _contents(value: Any, names: tuple[str, ...]) -> tuple[Any, Iterable[Any]]:
         return (type(value), len(value)), [(x, names) for x in items]
     if isinstance(value, np.ndarray) and value.size <= _SMALL:
         return (value.dtype, value.shape, value.tobytes()), ()
-    if _is_library(value) or not hasattr(value, "__dict__"):
+    if is_library(value) or not hasattr(value, "__dict__"):
         return _Same(value), ()
     inner = [vars(value)[name] for name in names if name in vars(value)]
     if isinstance(call := vars(type(value)).get("__call__"), types.FunctionType):
@@ -79,7 +79,7 @@ def _contents(value: Any, names: tuple[str, ...]) -> tuple[Any, Iterable[Any]]:
     return _Same(value), [(x, names) for x in inner]
 
 
-def _is_library(value: Any) -> bool:
+def is_library(value: Any) -> bool:
     """Whether `value` belongs to a package whose functions are pure."""
     if isinstance(value, types.ModuleType):
         module = value.__name__

@@ -120,7 +120,7 @@ class OverRanking(Rules):
         return Ranking(*specialise(self.base, (np.dtype(jnp.result_type(*values)),)))
 
     @property
-    def functions(self) -> tuple[Callable[..., Any] | None, ...]:
+    def functions(self) -> tuple[Callable[..., Any], ...]:
         return self.base.functions
 
     def lifted(self, x: Any) -> Any:

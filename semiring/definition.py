@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from semiring.bindings import is_library
 from semiring.display import html_table
 from semiring.elements import Parts
 from semiring.expression import trace
@@ -37,7 +38,7 @@ class Rules(abc.ABC):
         return True
 
     @property
-    def functions(self) -> tuple[Callable[..., Any] | None, ...]:
+    def functions(self) -> tuple[Callable[..., Any], ...]:
         """The user's functions that the operators call."""
         return ()
 
@@ -98,10 +99,13 @@ class Semiring:
         rows = [(role, _spell(value)) for role, value in given.items() if value is not None]
         return html_table([f'semiring "{self.name}"', summary], [("field", "value"), *rows])
 
-    @property
-    def functions(self) -> tuple[Callable[..., Any] | None, ...]:
-        """The functions whose variables decide what the semiring computes."""
-        return self.rules.functions if self.rules else (self.add, self.mul, self.lift, self.star)
+    @functools.cached_property
+    def functions(self) -> tuple[Callable[..., Any], ...]:
+        """The user's functions, whose variables decide what the semiring computes."""
+        if self.rules:
+            return self.rules.functions
+        given = self.add, self.mul, self.lift, self.star
+        return tuple(f for f in given if f is not None and not is_library(f))
 
     @functools.cached_property
     def parts(self) -> int | None:

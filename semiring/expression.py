@@ -43,9 +43,15 @@ def node(op: str, dtype: np.dtype, args: Sequence[Node] = (), **params: Any) -> 
     return Node(op, dtype, tuple(args), params, digest.digest())
 
 
+def scalar_jaxpr(function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Any:
+    """`function` traced on one scalar of each dtype, under the promotion rules of a contraction."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
+
+
 def trace(function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Expression:
     """The flattened results of `function` on one scalar of each dtype."""
-    closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
+    closed = scalar_jaxpr(function, dtypes)
     return _inline(closed, [node("input", dtype, index=i) for i, dtype in enumerate(dtypes)])
 
 

@@ -52,7 +52,10 @@ def specialise_pair(
     identities = tuple(identity) if parts else (identity,)
     for value in identities:
         if isinstance(value, jax.core.Tracer) or not _is_number(value):
-            raise TypeError(f"identity= must be a plain number or a tuple of them, not {value!r}.")
+            raise TypeError(
+                f"identity= must be a plain number, such as 0 or np.float32(0), or a tuple, "
+                f"not {value!r}."
+            )
 
     wide = tuple(widened(dtype) for dtype in operands)
     mapper, captured = _mapper(map, wide, parts)

@@ -12,6 +12,7 @@ import numpy as np
 
 from semiring.bindings import bindings
 from semiring.elements import Parts
+from semiring.expression import scalar_jaxpr
 from semiring.replay import replay
 
 MAX_CAPTURED = 64
@@ -43,7 +44,7 @@ def make_operator(
 
     `sources` are the user's functions that it calls.
     """
-    closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
+    closed = scalar_jaxpr(function, dtypes)
     if any(aval.shape for aval in closed.out_avals):
         shapes = [aval.shape for aval in closed.out_avals]
         raise TypeError(f"it must turn scalars into scalars, but gave shapes {shapes}")

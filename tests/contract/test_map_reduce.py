@@ -1,0 +1,232 @@
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from jax.sharding import Mesh, PartitionSpec
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
+
+from contract import map_reduce, plan_map_reduce
+
+INF = np.inf
+L1 = {"map": lambda x, y: abs(x - y), "reduce": jnp.add, "identity": 0}
+# name: reduce, identity, and the reference along the last axis, for NumPy and for JAX
+REDUCTIONS = {
+    "sum": (jnp.add, 0, np.sum, jnp.sum),
+    "max": (jnp.maximum, -INF, np.max, jnp.max),
+    "min": (jnp.minimum, INF, np.min, jnp.min),
+    "log": (jnp.logaddexp, -INF, logsumexp, jax.nn.logsumexp),
+    "hypot": (jnp.hypot, 0, np.linalg.norm, jnp.linalg.norm),
+}
+
+
+def normal(*shapes):
+    random = np.random.default_rng(0)
+    return [random.standard_normal(shape).astype("float32") for shape in shapes]
+
+
+def wavy(x, y):
+    """It neither commutes nor distributes, and is far from any identity at (0, 0)."""
+    return (x - 2 * y) ** 2 / 8 - x + 3
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("id,jd->ij", [(37, 45), (29, 45)]),
+        ("ij,kl->i", [(3, 4), (2, 5)]),  # einsum would sum each operand first
+        ("iij,bj->bi", [(3, 3, 1), (2, 19)]),
+        ("i,j->ji", [(5,), (3,)]),
+    ],
+)
+def test_equals_brute_force(lowering, name, equation, shapes):
+    reduce, identity, expected, _ = REDUCTIONS[name]
+    a, b = normal(*shapes)
+    terms = wavy(*reference.entries(equation, [a.astype(float), b.astype(float)]))
+    result = map_reduce(equation, a, b, map=wavy, reduce=reduce, identity=identity)
+    np.testing.assert_allclose(result, expected(terms, axis=-1), rtol=1e-5)
+
+
+def test_distances_equal_scipy():
+    a, b = normal((131, 300), (77, 300))
+    np.testing.assert_allclose(map_reduce("id,jd", a, b, **L1), cdist(a, b, "cityblock"), rtol=1e-5)
+    farthest = map_reduce("id,jd", a, b, map=L1["map"], reduce=jnp.maximum, identity=0)
+    np.testing.assert_allclose(farthest, cdist(a, b, "chebyshev"), rtol=1e-6)
+    differing = map_reduce("id,jd", a > 0, b > 0, map=operator.ne, reduce=jnp.add, identity=0)
+    assert differing.dtype == np.int32
+    np.testing.assert_array_equal(differing, np.rint(300 * cdist(a > 0, b > 0, "hamming")))
+
+
+def test_one_operand_and_tuples(lowering):
+    (a,) = normal((4, 50))
+    a[1, 7] = np.nan
+    total, present = map_reduce(
+        "ij->i",
+        a,
+        map=lambda x: (jnp.where(x == x, x, 0), x == x),
+        reduce=lambda s, t: (s[0] + t[0], s[1] + t[1]),
+        identity=(0, 0),
+    )
+    assert present.tolist() == [50, 49, 50, 50]
+    np.testing.assert_allclose(total, np.nansum(a, axis=1), rtol=1e-5)
+
+
+def test_no_terms_give_the_identity():
+    arguments = "ij,jk", np.ones((2, 0)), np.ones((0, 3))
+    options = {"map": wavy, "reduce": jnp.multiply, "identity": 1}
+    np.testing.assert_array_equal(map_reduce(*arguments, **options), np.ones((2, 3)))
+    assert plan_map_reduce(*arguments, **options).operations == 0
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "min", "log"])
+def test_nan_is_what_the_operators_make_it(lowering, name):
+    reduce, identity, expected, _ = REDUCTIONS[name]
+    a, b = normal((40, 70), (70, 33))
+    a[3, 5], b[5, 8] = -INF, INF  # nothing annihilates
+    a[9, 60] = np.nan
+    for function, library in ((jnp.add, np.add), (jnp.fmin, np.fmin)):
+        with np.errstate(all="ignore"):
+            wanted = expected(library(a[:, None, :], b.T), axis=-1)
+        result = map_reduce("ij,jk", a, b, map=function, reduce=reduce, identity=identity)
+        np.testing.assert_allclose(result, wanted, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "identity", "dtype"),
+    [
+        ("int16", "int16", 0, "int16"),
+        ("int8", "int8", np.int32(0), "int32"),
+        ("int32", "float32", 0, "float32"),
+        ("int32", "int32", 0.0, "float32"),
+        ("bfloat16", "bfloat16", 0, "bfloat16"),
+        ("complex64", "float32", 0, "float32"),
+    ],
+)
+def test_dtypes(left, right, identity, dtype):
+    a, b = jnp.full(1024, 3, left), jnp.ones(1024, right)
+    result = map_reduce("i,i->", a, b, **L1 | {"identity": identity})
+    assert (result.dtype, result) == (dtype, 2048)
+
+
+def test_an_infinite_identity_is_an_integer_extreme():
+    a = np.array([3, 200], "uint8")
+    result = map_reduce("i,->", a, 7, map=jnp.bitwise_xor, reduce=jnp.maximum, identity=-INF)
+    assert (result.dtype, result) == (np.uint8, 200 ^ 7)
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_derivatives_equal_those_of_the_broadcast_form(name):
+    reduce, identity, _, dense = REDUCTIONS[name]
+    a, b, weights = normal((9, 20), (20, 11), (9, 11))
+
+    def ours(a, b, t):
+        options = {"reduce": reduce, "identity": identity}
+        return map_reduce("ij,jk->ik", a, b, map=lambda x, y: wavy(x * t, y), **options)
+
+    def theirs(a, b, t):
+        return dense(wavy(a[:, None, :] * t, b.T), axis=-1)
+
+    def derivatives(f):
+        gradient = jax.grad(lambda *xs: (f(*xs) * weights).sum(), (0, 1, 2))
+        return jax.jit(lambda: jax.jvp(gradient, (a, b, 0.7), (a, b, 1.0)))()
+
+    for x, y in zip(*(jax.tree.leaves(derivatives(f)) for f in (ours, theirs))):
+        np.testing.assert_allclose(x, y, rtol=2e-3, atol=2e-3)
+
+
+def test_the_gradient_of_a_complex_map():
+    a, b = normal(5, 5)
+    gradient = jax.grad(lambda z: map_reduce("i,i->", z, b, **L1))(a + 1j)
+    np.testing.assert_allclose(gradient, jax.grad(lambda z: abs(z - b).sum())(a + 1j), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "log"])
+def test_the_gradient_holds_no_array_of_all_terms(name):
+    reduce, identity, *_ = REDUCTIONS[name]
+    x = jax.ShapeDtypeStruct((256, 256), "float32")
+
+    def loss(a, b):
+        return map_reduce("id,jd", a, b, map=wavy, reduce=reduce, identity=identity).sum()
+
+    memory = jax.jit(jax.grad(loss, (0, 1))).lower(x, x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 24 * 4 * x.size
+
+
+def test_vmap_and_meshes():
+    a, b = normal((8, 6, 10), (5, 10))
+    expected = np.abs(a[:, :, None] - b).sum(-1)
+    batched = jax.vmap(lambda x: map_reduce("id,jd", x, b, **L1))
+    np.testing.assert_allclose(batched(a), expected, rtol=1e-5)
+    spec = PartitionSpec("x")
+    mapped = jax.shard_map(batched, mesh=Mesh(jax.devices(), "x"), in_specs=spec, out_specs=spec)
+    np.testing.assert_allclose(jax.jit(mapped)(a), expected, rtol=1e-5)
+    cut = jax.device_put(a, jax.NamedSharding(jax.make_mesh((8,), ("x",)), spec))
+    np.testing.assert_allclose(map_reduce("bid,jd->bij", cut, b, **L1), expected, rtol=1e-5)
+
+
+def test_multiply_with_add_is_one_matrix_product():
+    a, b = normal((4, 5), (5, 6))
+    options = {"map": lambda x, y: y * x, "reduce": operator.add, "identity": 0}
+    plan = plan_map_reduce("ij,jk->ik", a, b, **options)
+    assert (plan.map_operations, plan.reduce_operations, plan.fused_operations) == (0, 0, 120)
+    text = jax.jit(plan).lower(a, b).as_text()
+    assert text.count("stablehlo.dot_general") == 1 and "custom_call" not in text
+    np.testing.assert_allclose(plan(a, b), a @ b, rtol=1e-5)
+
+
+def test_a_plan_counts_map_and_reduce_apart():
+    a, b = jax.ShapeDtypeStruct((40, 50), "float32"), jax.ShapeDtypeStruct((60, 50), "float32")
+    plan = plan_map_reduce("id,jd->ij", a, b, **L1)
+    assert (plan.map_operations, plan.reduce_operations) == (120_000, 117_600)
+    assert plan.operations == 237_600 and plan.reason is None and "dense" in str(plan)
+    assert "id,jd-&gt;ij" in plan._repr_html_()
+    with pytest.raises(ValueError, match="the plan is for"):
+        plan(np.ones((2, 50)), np.ones((60, 50)))
+
+
+def test_a_plan_names_the_operation_that_kernels_lack():
+    a, b = normal((7, 9), (7, 9))
+    options = L1 | {"map": lambda x, y: jnp.sin(x * y)}
+    plan = plan_map_reduce("ij,ij->i", a, b, **options)
+    assert plan.kernel == "plain XLA" and '"sin"' in str(plan)
+    np.testing.assert_allclose(plan(a, b), np.sin(a * b).sum(1), rtol=1e-5, atol=1e-6)
+
+
+def test_a_lambda_written_again_reuses_its_plan_only_for_the_same_values():
+    def plan(power):
+        return plan_map_reduce("i->", [1, 2], map=lambda x: x**power, reduce=jnp.add, identity=0)
+
+    assert plan(2) is plan(2)
+    assert [plan(power)([1, 2]) for power in (2, 3, 2)] == [5, 9, 5]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"identity": 1}, ValueError, "identity of this reduce= is 0, not 1"),
+        ({"reduce": jnp.multiply}, ValueError, "is 1, not 0"),
+        ({"reduce": jnp.hypot, "identity": 3}, ValueError, "3 is not the identity"),
+        ({"identity": None}, TypeError, "identity= must be a plain number"),
+        ({"identity": (0, 0)}, TypeError, "must return a tuple of 2"),
+        ({"map": jnp.abs}, TypeError, "map= fails on float32, float32"),
+        ({"map": lambda x, y: x if x > y else y}, TypeError, "jnp.where"),
+        ({"reduce": max}, TypeError, "reduce= fails on float32"),
+        ({"reduce": "sum"}, TypeError, "reduce= must be a function"),
+    ],
+)
+def test_bad_operators_are_refused(change, error, message):
+    with pytest.raises(error, match=message):
+        map_reduce("i,i->", [1.0], [2.0], **L1 | change)
+
+
+def test_bad_operands_are_refused():
+    with pytest.raises(ValueError, match='label "d" has size 2 in operand 0'):
+        map_reduce("id,jd", np.ones((3, 2)), np.ones((3, 4)), **L1)
+    with pytest.raises(ValueError, match="labels for 2 operands, but 1"):
+        map_reduce("id,jd", np.ones((3, 2)), **L1)
+    with pytest.raises(TypeError, match="takes subscripts"):
+        map_reduce(np.ones(2), np.ones(2), **L1)
