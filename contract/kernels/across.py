@@ -7,6 +7,7 @@ summed axes are walked a few terms at a time over a whole block, so reads stay i
 from __future__ import annotations
 
 import functools
+import operator
 
 from contract.kernels import axes
 from contract.kernels.arithmetic import (
@@ -18,8 +19,8 @@ from contract.kernels.arithmetic import (
     store_state,
 )
 from contract.kernels.axes import Axes, Cursor
-from contract.kernels.builder import I64, Function
-from contract.kernels.memory import CONTIGUOUS, SCATTERED, UNIFORM, Lanes, stack
+from contract.kernels.builder import I64, Function, Value
+from contract.kernels.memory import CONTIGUOUS, SCATTERED, UNIFORM, Lanes, Pointer, stack
 from contract.reducers.base import Traced
 
 _VECTORS = 128
@@ -58,6 +59,14 @@ def describe(
     return -(-blocks // share), axes.encode(fields, (outer, summed, lane_table, table))
 
 
+def _pattern(offsets: Pointer, mode: Value, lanes: int) -> Lanes:
+    """Offsets on the stack, where LLVM sees that no store changes them and that the first is 0."""
+    own = stack(offsets.function, I64, lanes)
+    for lane in range(lanes):
+        own[lane] = offsets[lane] if lane else 0
+    return Lanes(own, mode, lanes)
+
+
 def build(reducer: Traced, lanes: int) -> Function:
     function = Function("kernel", 3)
     addresses, words, task = function.args
@@ -67,7 +76,7 @@ def build(reducer: Traced, lanes: int) -> Function:
     fields, (outer_axes, summed_axes, lane_table, table) = axes.decode(words, 4 + views, 4)
     blocks, share, count, depth, *modes = fields
     padded = (count + (unroll - 1)) & -unroll
-    pattern = [Lanes(lane_table + view * lanes, modes[view], lanes) for view in range(views)]
+    pattern = [_pattern(lane_table + view * lanes, modes[view], lanes) for view in range(views)]
     vectors = [table + padded * view for view in range(views)]
 
     absorbed = reads(reducer, reducer.absorb)
@@ -76,13 +85,31 @@ def build(reducer: Traced, lanes: int) -> Function:
     saved = [stack(function, dtype, _VECTORS * lanes) for dtype in arithmetic.state_dtypes]
     states = [State(arithmetic.identity(lanes)) for _ in range(unroll)]
 
-    outer.seek(task * share)
+    needed = reads(reducer, reducer.finish)
+    # Results then go from registers to memory. Scattered ones wait for a pass of their own.
+    is_direct = functools.reduce(
+        operator.and_, [modes[view].equals(CONTIGUOUS) for view in arithmetic.outputs]
+    )
+
+    def finished(starts: list[Pointer], v: Value, states: list[list[Value]]) -> list[list[Value]]:
+        """The results of the vectors from `v` on."""
+        at = {i: [starts[i] + vectors[i][v + u] for u in range(len(states))] for i in needed}
+        loaded = {i: pattern[i].load(at[i]) for i in needed}
+        return [
+            arithmetic.finish(state, arithmetic.given({i: loaded[i][u] for i in needed}))
+            for u, state in enumerate(states)
+        ]
+
+    begin = task * share
+    outer.seek(begin)
     summed.seek(0)
-    with function.loop(task * share, blocks.min(task * share + share)):
+    with function.loop(begin, blocks.min(begin + share)) as block:
         starts = [pointer + outer.offset(view) for view, pointer in enumerate(pointers)]
         with function.loop(0, depth, _TERMS) as first:
             length = (depth - first).min(_TERMS)
-            summed.fill(terms, length)
+            with function.when((depth > _TERMS) | block.equals(begin)):
+                summed.fill(terms, length)
+            finishes = is_direct & (first + length).equals(depth)
             with function.loop(0, padded, unroll) as v:
                 with function.either(first.equals(0)) as otherwise:
                     for state in states:
@@ -99,14 +126,16 @@ def build(reducer: Traced, lanes: int) -> Function:
                     for u, state in enumerate(states):
                         known = arithmetic.given({i: loaded[i][u] for i in absorbed})
                         state.set(arithmetic.absorb(state.get(), known, first + k))
-                for u, state in enumerate(states):
-                    store_state(saved, (v + u) * lanes, state.get())
+                with function.either(finishes) as otherwise:
+                    for u, results in enumerate(finished(starts, v, [x.get() for x in states])):
+                        for view, result in zip(arithmetic.outputs, results):
+                            (starts[view] + vectors[view][v + u]).store(result)
+                    otherwise()
+                    for u, state in enumerate(states):
+                        store_state(saved, (v + u) * lanes, state.get())
 
-        with function.loop(0, count) as v:
-            needed = reads(reducer, reducer.finish)
-            inputs = {i: pattern[i].load([starts[i] + vectors[i][v]])[0] for i in needed}
-            state_now = load_state(saved, v * lanes, lanes)
-            results = arithmetic.finish(state_now, arithmetic.given(inputs))
+        with function.loop(0, is_direct.select(0, count)) as v:
+            (results,) = finished(starts, v, [load_state(saved, v * lanes, lanes)])
             for view, result in zip(arithmetic.outputs, results):
                 pattern[view].store(starts[view] + vectors[view][v], result)
         outer.advance()
