@@ -10,8 +10,8 @@ import jax
 
 from contract.kernels import host
 
-_SECONDS_PER_CASE = 2.0
-_SECONDS_PER_TURN = 0.03
+_SECONDS_PER_CASE = 1.0
+_SECONDS_PER_TURN = 0.02
 
 
 @dataclass(frozen=True)

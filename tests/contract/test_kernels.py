@@ -1,0 +1,212 @@
+"""The native code: every vector unit, memory safety, threads, and the FFI's layout."""
+
+import ctypes
+import mmap
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from jax.sharding import PartitionSpec as P
+
+import contract
+from contract.contraction import Sweep
+from contract.kernels import ffi, host, loading, runtime
+from contract.kernels.builder import module_text
+from contract.kernels.choice import choose
+
+# Each nest, at edges that no tile divides, in layouts that need each way of loading.
+SHAPES = [
+    ("ij,jk->ik", (37, 261), (261, 45)),
+    ("jbi,kjb->kbi", (19, 3, 70), (23, 19, 3)),
+    ("ij,j->i", (7, 203), (203,)),
+    ("j,jk->k", (35,), (35, 1101)),
+    ("bij,bjk->bik", (101, 3, 2), (101, 2, 3)),
+    ("abcd,dbe->ecab", (2, 3, 5, 2), (2, 3, 2)),
+    ("ji,kj->ik", (331, 131), (139, 331)),
+]
+
+
+def problem(name, dtype, equation, *shapes):
+    random = np.random.default_rng(5)
+    operands = [reference.operand(random, name, shape, dtype, special=0) for shape in shapes]
+    if np.dtype(dtype).kind == "f":
+        operands = [(x + random.integers(0, 64, x.shape) / 16).astype(dtype) for x in operands]
+    return operands, reference.einsum(name, equation, *operands, dtype=dtype)
+
+
+@pytest.mark.parametrize("unit", host.UNITS)
+@pytest.mark.parametrize(("name", "dtype"), [("max_plus", "f4"), ("min_plus", "i2"), ("log", "f8")])
+def test_every_unit_gives_the_same_values(x64, unit, name, dtype):
+    for equation, *shapes in SHAPES[: -1 if name == "log" else None]:
+        operands, expected = problem(name, dtype, equation, *shapes)
+        with contract.backend(unit):
+            result = contract.einsum(equation, *operands, semiring=name)
+        np.testing.assert_allclose(result, expected, rtol=1e-14 * (name == "log"), atol=0)
+
+
+def program_of(equation, operands, name):
+    sweep = Sweep(contract.plan(equation, *operands, semiring=name).contraction, packed=False)
+    return sweep.program(sweep.forward()).expanded()
+
+
+def test_the_shapes_reach_every_nest():
+    unit, names = host.UNITS["avx2"], set()
+    for equation, *shapes in SHAPES:
+        program = program_of(equation, map(np.ones, shapes), "max_plus")
+        names.add(re.sub(r" \d+x\d+", "", choose(program, program.folds[0], unit).name))
+    assert names >= {"dense", "pruned or dense", "thin, across outputs", "thin, along the sum"}
+
+
+def test_the_neon_code_compiles():
+    llvm = host.llvm()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(
+        features="+neon"
+    )
+    recipes = set()
+    for equation, *shapes in SHAPES[2:]:
+        program = program_of(equation, map(np.ones, shapes), "max_plus")
+        recipes.add(choose(program, program.folds[0], host.UNITS["neon"]).recipes[0])
+    for recipe in recipes:
+        text = module_text([recipe.build(*recipe.arguments)])
+        assert re.search(r"fadd\s+v\d+\.4s", machine.emit_assembly(host.optimised(text, machine)))
+    assert "malloc" in machine.emit_assembly(host.optimised(runtime.runtime_text(), machine))
+
+
+def guarded(shape, dtype, at_end):
+    """An array that touches a page which faults on any access."""
+    size, page = int(np.prod(shape)) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    room = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    protect = ctypes.CDLL(None).mprotect
+    for start in 0, page + room:
+        assert protect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page), 0) == 0
+    start = page + (room - size) * at_end
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("unit", ["auto", "avx512"])
+@pytest.mark.parametrize(("name", "dtype"), [("max_plus", "f4"), ("min_plus", "i2"), ("log", "f8")])
+def test_kernels_stay_inside_their_buffers(x64, name, dtype, unit, at_end):
+    signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+    for equation, *shapes in SHAPES:
+        operands, expected = problem(name, dtype, equation, *shapes)
+        program = program_of(equation, operands, name)
+        buffers = [guarded(*buffer, at_end) for buffer in program.buffers]
+        for buffer, operand in zip(buffers, operands):
+            buffer[...] = operand
+        for fold in program.folds:
+            launch = choose(program, fold, host.unit_for(unit))
+            views = np.array(
+                [buffers[view.buffer].ctypes.data for view in fold.inputs + fold.outputs]
+            )
+            words = guarded(len(launch.words), np.int64, at_end)
+            words[:] = launch.words
+            kernel = signature(loading._kernel(launch.recipes[0])[1])
+            for task in range(launch.tasks):
+                assert kernel(views.ctypes.data, words.ctypes.data, task) == runtime.DONE
+        np.testing.assert_allclose(buffers[program.results[0]], expected, rtol=1e-14)
+
+
+def test_eight_threads_at_once_get_the_same_bits():
+    (a, b), expected = problem("max_plus", "f4", "ij,jk->ik", (200, 330), (330, 210))
+
+    def work(shift):
+        return [np.asarray(contract.matmul(a + shift, b, semiring="max_plus")) for _ in range(25)]
+
+    with ThreadPoolExecutor(8) as pool:
+        for shift, results in enumerate(pool.map(work, range(8), timeout=300)):
+            assert all(np.array_equal(result, expected + shift) for result in results)
+
+
+def test_eight_devices_at_once_get_the_same_bits():
+    (a, b), expected = problem("max_plus", "f4", "ij,jk->ik", (8 * 64, 130), (130, 210))
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("x",))
+    product = jax.shard_map(
+        lambda a, b: contract.matmul(a, b, semiring="max_plus"),
+        mesh=mesh,
+        in_specs=(P("x"), P()),
+        out_specs=P("x"),
+    )
+    product = jax.jit(product)
+    for result in [product(a, b) for _ in range(25)]:
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler to read the header")
+def test_the_ffi_structs_match_the_header(tmp_path):
+    facts = {
+        "XLA_FFI_API_MAJOR": ffi.API_VERSION[0],
+        f"XLA_FFI_API_MINOR >= {ffi.API_VERSION[1]}": 1,
+        "XLA_FFI_Extension_Metadata": ffi.METADATA_EXTENSION,
+        "XLA_FFI_Error_Code_RESOURCE_EXHAUSTED": ffi.RESOURCE_EXHAUSTED,
+    }
+    for name, struct in ffi.STRUCTS.items():
+        for field, _ in struct._fields_:
+            facts[f"offsetof(XLA_FFI_{name}, {field})"] = getattr(struct, field).offset
+            facts[f"sizeof(((XLA_FFI_{name}*)0)->{field})"] = getattr(struct, field).size
+    lines = [f'_Static_assert(({fact}) == {value}, "{fact}");' for fact, value in facts.items()]
+    source = "\n".join(['#include "xla/ffi/api/c_api.h"', *lines])
+    command = ["cc", "-fsyntax-only", "-x", "c", "-I", jax.ffi.include_dir(), "-"]
+    done = subprocess.run(command, input=source, text=True, capture_output=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def run_python(code, *arguments):
+    root = Path(__file__).parents[2]
+    done = subprocess.run(
+        [sys.executable, *code, *arguments], cwd=root, text=True, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_without_llvm_it_warns_once_and_still_answers():
+    script = """
+import sys
+sys.modules["llvmlite"] = None
+import contract
+print([int(contract.matmul([1, 2], [4, n], semiring=s)) for s, n in (("max_plus", 5), ("min_plus", 1))])
+print(contract.plan("i->", [1], semiring="max_plus").steps[0].reason)
+"""
+    done = run_python(["-W", "always::RuntimeWarning", "-c", script])
+    assert done.stdout.startswith("[7, 3]\nkernels cannot be loaded")
+    assert done.stderr.count("RuntimeWarning: kernels cannot be loaded") == 1
+
+
+def test_the_persistent_cache_never_pairs_a_program_with_another_kernel(tmp_path):
+    script = """
+import sys, jax, jax.numpy as jnp, contract, semiring
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+toll = int(sys.argv[2])
+ring = semiring.Semiring("same", add=jnp.maximum, mul=lambda a, b: a + b + toll, zero=-jnp.inf, one=-toll)
+print(contract.matmul(jnp.ones((9, 9)), jnp.ones((9, 9)), semiring=ring)[0, 0])
+"""
+    printed = [run_python(["-c", script], str(tmp_path), toll).stdout for toll in "121"]
+    assert printed == ["3.0\n", "4.0\n", "3.0\n"] and any(tmp_path.iterdir())
+
+
+def test_one_kernel_serves_all_shapes():
+    def target(m, k, n):
+        product = jax.jit(lambda a, b: contract.matmul(a, b, semiring="min_plus"))
+        return re.findall(
+            r"@(semiring_[0-9a-f]{32})", product.lower(jnp.ones((m, k)), jnp.ones((k, n))).as_text()
+        )
+
+    assert len(target(40, 50, 60)) == 1 and target(40, 50, 60) == target(97, 130, 211)
+
+
+def test_the_demo_checks_its_product_and_names_the_kernel():
+    printed = run_python(["-m", "contract", "100"]).stdout
+    assert "dense" in printed and "equal NumPy's" in printed

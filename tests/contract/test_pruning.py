@@ -1,0 +1,111 @@
+"""Pruning keeps every bit and every winner, on data that suits it and on data meant to defeat it."""
+
+import jax
+import numpy as np
+import pytest
+import reference
+
+import contract
+
+M, K, N = 131, 1100, 139
+
+
+def scores(kind, random):
+    """Two matrices in which greater is better, and -inf is zero."""
+    a, b = random.standard_normal((M, K)), random.standard_normal((K, N))
+    points = random.random((K, 2))
+    distances = -np.linalg.norm(points[:, None] - points[: max(M, N)], axis=-1)
+
+    def offsets(x, scale):
+        return x + scale * (
+            random.standard_normal((len(x), 1)) + random.standard_normal(x.shape[1])
+        )
+
+    def sprinkle(x, share, value):
+        return np.where(random.random(x.shape) < share, value, x)
+
+    late = np.arange(K) >= K // 2
+    return {
+        "normal": lambda: (a, b),
+        "constant": lambda: (0 * a, 0 * b),
+        "ties": lambda: (np.round(a), np.round(b)),
+        "ties at zero": lambda: (np.minimum(np.round(a) - 2, 0), np.minimum(np.round(b) - 2, 0)),
+        "rising": lambda: (np.sort(a, 1), np.sort(b, 0)),
+        "opposed": lambda: (np.sort(a, 1), -np.sort(b, 0)),
+        "offsets": lambda: (offsets(a, 30), offsets(b, 30)),
+        "offsets that round": lambda: (a * 8, b * 8 + 3e6 * random.standard_normal(N)),
+        "offsets that cancel": lambda: (a * 8 - 2e6, b * 8 + 2e6),
+        "euclidean": lambda: (distances[:, :M].T, distances[:, :N]),
+        "sparse": lambda: (sprinkle(a, 0.97, -np.inf), sprinkle(b, 0.97, -np.inf)),
+        "masked": lambda: (sprinkle(a, 0.9, -3.4e38), sprinkle(b, 0.9, -3.4e38)),
+        "infinite": lambda: (
+            sprinkle(sprinkle(a, 0.3, -np.inf), 1e-3, np.inf),
+            sprinkle(sprinkle(b, 0.3, -np.inf), 1e-3, np.inf),
+        ),
+        "late nan": lambda: (np.where(late, sprinkle(a, 1e-4, np.nan), a), b),
+        "hopeless late": lambda: (
+            np.where(late, 9, a),
+            np.where(late[:, None], sprinkle(b, 0.02, 50), b),
+        ),
+        "hopeless rows": lambda: (np.where(np.arange(M)[:, None] > 8, 0, a), b),
+    }[kind]()
+
+
+KINDS = [
+    *("normal", "constant", "ties", "ties at zero", "rising", "opposed", "offsets"),
+    *("offsets that round", "offsets that cancel", "euclidean", "sparse", "masked", "infinite"),
+    *("late nan", "hopeless late", "hopeless rows"),
+]
+
+
+def entries(name, dtype, x):
+    with np.errstate(all="ignore"):
+        x = np.exp2(x / 4) if name == "max_times" else -x if name.startswith("min") else x
+        if np.dtype(dtype).kind == "f":
+            return x.astype(dtype)
+        limits = np.iinfo(dtype)
+        finite = np.clip(np.nan_to_num(np.round(x * 8)), limits.min // 8, limits.max // 8).astype(
+            dtype
+        )
+        return np.where(x == np.inf, limits.max, np.where(x == -np.inf, limits.min, finite)).astype(
+            dtype
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, "float32") for name in reference.SELECTING),
+        *(("min_plus", dtype) for dtype in ("float64", "int32")),
+        *(("max_plus", dtype) for dtype in ("int16", "int64")),
+        ("max_min", "int32"),
+    ],
+)
+def test_pruned_equals_dense(x64, name, dtype):
+    for seed, kind in enumerate(KINDS):
+        a, b = (entries(name, dtype, x) for x in scores(kind, np.random.default_rng(seed)))
+        results = {}
+        for backend in "auto", "dense":
+            with contract.backend(backend):
+                kernel = contract.plan("ij,jk", a, b, semiring=name).steps[0].kernel
+                assert ("pruned" in kernel) == (backend == "auto")
+                value = contract.einsum("ij,jk", a, b, semiring=name)
+                results[backend] = jax.tree.leaves(
+                    (value, contract.decode("ij,jk", a, b, semiring=name))
+                )
+        for pruned, dense in zip(*results.values()):
+            np.testing.assert_array_equal(pruned, dense, err_msg=kind)
+
+
+@pytest.mark.parametrize("unit", ["auto", "avx512-fma", "sse"])
+def test_pruned_batches_equal_numpy(unit):
+    pairs = [scores(kind, np.random.default_rng(7)) for kind in ("offsets", "constant", "ties")]
+    a, b = (np.stack(side).astype(np.float32) for side in zip(*pairs))
+    with contract.backend(unit):
+        value, winner = contract.decode(
+            "jbi,bjk->bik", a.transpose(2, 0, 1), b, semiring="max_plus"
+        )
+    for batch, row in np.ndindex(3, M):
+        terms = a[batch, row, :, None] + b[batch]
+        assert np.array_equal(np.asarray(value)[batch, row], terms.max(0))
+        assert np.array_equal(np.asarray(winner["j"])[batch, row], terms.argmax(0))
