@@ -42,6 +42,11 @@ def problem(name, dtype, equation, *shapes):
     return operands, reference.einsum(name, equation, *operands, dtype=dtype)
 
 
+def assert_equal_but_for_log(name, result, expected):
+    """The error of a logarithm is absolute, since it is the relative error of the sum."""
+    np.testing.assert_allclose(result, expected, rtol=0, atol=2e-14 * (name == "log"))
+
+
 @pytest.mark.parametrize("unit", host.UNITS)
 @pytest.mark.parametrize(("name", "dtype"), [("max_plus", "f4"), ("min_plus", "i2"), ("log", "f8")])
 def test_every_unit_gives_the_same_values(x64, unit, name, dtype):
@@ -49,7 +54,7 @@ def test_every_unit_gives_the_same_values(x64, unit, name, dtype):
         operands, expected = problem(name, dtype, equation, *shapes)
         with contract.backend(unit):
             result = contract.einsum(equation, *operands, semiring=name)
-        np.testing.assert_allclose(result, expected, rtol=1e-14 * (name == "log"), atol=0)
+        assert_equal_but_for_log(name, result, expected)
 
 
 def program_of(equation, operands, name):
@@ -115,7 +120,7 @@ def test_kernels_stay_inside_their_buffers(x64, name, dtype, unit, at_end):
             kernel = signature(loading._kernel(launch.recipes[0])[1])
             for task in range(launch.tasks):
                 assert kernel(views.ctypes.data, words.ctypes.data, task) == runtime.DONE
-        np.testing.assert_allclose(buffers[program.results[0]], expected, rtol=1e-14)
+        assert_equal_but_for_log(name, buffers[program.results[0]], expected)
 
 
 def test_eight_threads_at_once_get_the_same_bits():
@@ -176,11 +181,11 @@ def test_without_llvm_it_warns_once_and_still_answers():
 import sys
 sys.modules["llvmlite"] = None
 import contract
-print([int(contract.matmul([1, 2], [4, n], semiring=s)) for s, n in (("max_plus", 5), ("min_plus", 1))])
+print([int(contract.matmul([1, 2], [4, 5], semiring=s)) for s in ("max_plus", "min_plus")])
 print(contract.plan("i->", [1], semiring="max_plus").steps[0].reason)
 """
     done = run_python(["-W", "always::RuntimeWarning", "-c", script])
-    assert done.stdout.startswith("[7, 3]\nkernels cannot be loaded")
+    assert done.stdout.startswith("[7, 5]\nkernels cannot be loaded")
     assert done.stderr.count("RuntimeWarning: kernels cannot be loaded") == 1
 
 
@@ -190,7 +195,8 @@ import sys, jax, jax.numpy as jnp, contract, semiring
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 toll = int(sys.argv[2])
-ring = semiring.Semiring("same", add=jnp.maximum, mul=lambda a, b: a + b + toll, zero=-jnp.inf, one=-toll)
+mul = lambda a, b: a + b + toll
+ring = semiring.Semiring("same", add=jnp.maximum, mul=mul, zero=-jnp.inf, one=-toll)
 print(contract.matmul(jnp.ones((9, 9)), jnp.ones((9, 9)), semiring=ring)[0, 0])
 """
     printed = [run_python(["-c", script], str(tmp_path), toll).stdout for toll in "121"]

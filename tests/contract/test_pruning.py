@@ -1,4 +1,4 @@
-"""Pruning keeps every bit and every winner, on data that suits it and on data meant to defeat it."""
+"""Pruning keeps every bit and every winner, even on data that is meant to defeat it."""
 
 import jax
 import numpy as np
