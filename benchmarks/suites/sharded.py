@@ -1,0 +1,89 @@
+"""Products across simulated devices beside the same on one. They all share the same cores."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+import contract
+import semiring
+import shard
+from benchmarks.timing import Case
+from contract.figures import count
+
+ENVIRONMENT = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
+_PRODUCT = "ij,jk->ik"
+
+
+def _close(ours: Any, theirs: Any) -> None:
+    for x, y in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs)):
+        np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-3)
+
+
+def _in_place(planned: shard.ShardedPlan, operands: Any) -> list[jax.Array]:
+    shardings = [NamedSharding(planned.mesh, spec) for spec in planned.operand_specs]
+    return jax.device_put(list(operands), shardings)
+
+
+def _product(ring: Any, n: int, cut: str | None, scatter: str | None = None) -> Case:
+    operands = list(jnp.asarray(np.random.default_rng(n).standard_normal((2, n, n), np.float32)))
+    options = {"semiring": ring, "partition": cut and {cut: "x"}, "scatter": scatter}
+    options["mesh"] = jax.make_mesh((2,), ("x",))
+    placed = _in_place(shard.plan(_PRODUCT, *operands, **options), operands)
+    how = (f"{cut} cut" if cut else "cut chosen") + (f", {scatter} scattered" if scatter else "")
+    return Case(
+        f"{semiring.get(ring).name} {n} on 2 devices, {how}",
+        partial(shard.einsum, _PRODUCT, *placed, **options),
+        {"one device": partial(contract.einsum, _PRODUCT, *operands, semiring=ring)},
+        _close,
+        n**3,
+    )
+
+
+def _held(function: Any, operands: Any) -> int:
+    memory = jax.jit(function).lower(*operands).compile().memory_analysis()
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+
+
+def _large_result() -> Case:
+    a = jnp.asarray(np.random.default_rng(0).standard_normal((8192, 512), np.float32))
+    operands, mesh = [a, a.T], jax.make_mesh((2, 4), ("x", "y"))
+    ours = partial(shard.einsum, _PRODUCT, semiring="max_plus", mesh=mesh)
+    alone = partial(contract.einsum, _PRODUCT, semiring="max_plus")
+    placed = _in_place(shard.plan(_PRODUCT, *operands, semiring="max_plus", mesh=mesh), operands)
+
+    def memory() -> str:
+        each, whole = _held(ours, placed), _held(alone, operands)
+        return f"a device holds {count(each, 'B')}, {each / whole:.2f} of {count(whole, 'B')}"
+
+    peers = {"one device": partial(alone, *operands)}
+    name = "max_plus 8192x512x8192 on a 2x4 mesh"
+    return Case(name, partial(ours, *placed), peers, terms=8192**2 * 512, note=memory)
+
+
+def _training(name: str) -> Case:
+    random, mesh = np.random.default_rng(0), jax.sharding.Mesh(jax.devices()[:2], ("x",))
+    x, w = (jnp.asarray(random.standard_normal((n, 1024), np.float32)) for n in (2048, 1024))
+    step = jax.jit(jax.grad(lambda w, x: contract.matmul(x, w, semiring=name).mean()))
+    shardings = [NamedSharding(mesh, spec) for spec in (PartitionSpec(), PartitionSpec("x"))]
+    ours = partial(step, *jax.device_put([w, x], shardings))
+    peers = {"one device": partial(step, w, x)}
+    return Case(f"{name} data-parallel gradient on 2 devices", ours, peers, _close)
+
+
+def cases() -> Iterator[Case]:
+    for name in "max_plus", "log", "plus_times":
+        yield _product(name, 2048, None)
+        yield _product(name, 2048, "j")
+    yield _product("max_plus", 2048, "j", scatter="i")
+    yield _product(semiring.counting("max_plus"), 1024, "j")
+    yield _product("max_plus", 2047, None)
+    yield _product("max_plus", 256, None)
+    yield _product("max_plus", 8, "j")
+    yield _large_result()
+    yield _training("max_plus")
+    yield _training("log")
