@@ -24,7 +24,7 @@ import contract
 from contract import lowering
 from contract.kernels.gpu import device, folds, job, launch, probe, thin, tiles, trial
 from contract.primitive import fold_p
-from semiring import Semiring
+from semiring import Semiring, top_k
 
 ON_GPU = trial.cuda_device() is not None
 REAL_LAUNCH, REAL_FAILURE = launch.launch, trial.failure
@@ -197,6 +197,14 @@ def test_tuples(kernels, rows, depth, columns):
     assert_array_equal(count, (terms == terms.max(1, keepdims=True)).sum(1))
 
 
+@pytest.mark.parametrize("lifted", [True, False])
+def test_top_k_of_plain_operands_and_of_tuples(kernels, lifted):
+    a, b = operands("max_plus", PRODUCT, {"i": 20, "j": 21, "k": 22}, special=0)
+    terms = [a[:, :, None] + b] + ([] if lifted else [a[:, :, None] - 1 + b])
+    got = contract.matmul(a if lifted else (a, a - 1), b, semiring=top_k("max_plus", 2))
+    assert_array_equal(np.stack(got, 1), np.sort(np.concatenate(terms, 1), 1)[:, :-3:-1])
+
+
 def test_a_users_operators_and_what_they_close_over(kernels):
     a, b = np.random.default_rng(0).random((2, 40, 40), np.float32)
     got = contract.matmul(a, b, semiring=LUKASIEWICZ)
@@ -357,6 +365,7 @@ def test_a_plan_names_its_kernels(monkeypatch):
         (contract.decode, "max_plus", "float32", 4095, 4097, 4093),
         (contract.einsum, "min_plus", "int32", 4096, 4096, 4096),
         (contract.einsum, LUKASIEWICZ, "float32", 1000, 1000, 1000),
+        (contract.einsum, top_k("max_plus", 4), "float32", 4096, 4096, 4096),
         (contract.einsum, "log", "float32", 2048, 2048, 2048),
         (contract.decode, "max_times", "float32", 1, 1 << 24, 1),
     ],
@@ -386,10 +395,11 @@ def every_operation(a, b):
     common += [x.astype(other).astype(x.dtype) for other in "?bBhiIqQfd"]
     if x.dtype.kind == "f":
         unary = [jnp.floor, jnp.ceil, jnp.rint, lax.round, jnp.sqrt, lax.rsqrt, jnp.exp, jnp.expm1]
-        unary += [jnp.log, jnp.log1p, lax.logistic, jnp.tanh]
+        unary += [jnp.log, jnp.log1p, lax.logistic, jnp.tanh, jnp.exp2]
         return sum(common + [function(x) for function in unary])
     binary = [lax.rem, lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic]
-    return sum(common + [lax.population_count(~x)] + [function(a, b) for function in binary])
+    common += [lax.population_count(~x), lax.clz(x), lax.mulhi(a, b)]
+    return sum(common + [function(a, b) for function in binary])
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")

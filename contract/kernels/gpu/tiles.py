@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from contract.kernels import operations
+from contract.kernels.arithmetic import reads
 from contract.kernels.blocks import Role
 from contract.kernels.gpu import device
 from contract.kernels.gpu.device import MULTIPROCESSORS, THREADS
@@ -96,20 +97,28 @@ class _Needs(NamedTuple):
     work: int
     output: int
     sides: Pair
+    inputs: Pair
+    """The registers for what a row's values and a column's are made from."""
+
+
+def _words(dtype: np.dtype) -> int:
+    """A narrow integer takes one register as it is loaded, and one more when it is unpacked."""
+    return 1 if dtype.itemsize == 4 else 2
 
 
 @functools.lru_cache(maxsize=512)
 def _needs(reducer: Reducer, roles: Roles) -> _Needs:
     def words(nodes: Expression) -> int:
-        # A narrow integer takes one register as it is loaded, and one more when it is unpacked.
-        return sum(1 if node.dtype.itemsize == 4 else 2 for node in nodes)
+        return sum(_words(node.dtype) for node in nodes)
 
     form = traced(reducer)
     parts = hoisted(form, roles)
     ready = {node for nodes in parts.values() for node in nodes}
     work = operations.weight([n for n in walk(form.absorb, ready.__contains__) if n not in ready])
     sides = words(parts[Role.LEFT]), words(parts[Role.RIGHT])
-    return _Needs(max(work, 1), words(form.identity + parts[Role.OWN]), sides)
+    read = reads(form, form.absorb + form.declines)
+    left, right = (sum(_words(form.dtypes[i]) for i in read if roles[i] is role) for role in SIDES)
+    return _Needs(max(work, 1), words(form.identity + parts[Role.OWN]), sides, (left, right))
 
 
 def _fitted(job: Job, reducer: Reducer, sides: Sides, threads: Pair, cell: Pair) -> Tile | None:
@@ -124,12 +133,12 @@ def _fitted(job: Job, reducer: Reducer, sides: Sides, threads: Pair, cell: Pair)
     for depth in (32, 16, 8, 4):
         tile = Tile(threads, cell, depth, min(depth, unroll))
         fetched = addresses = 0
-        for (extent, is_one_axis), length, words in zip(groups, tile.shape, needs.sides):
+        for (extent, is_one_axis), length, words in zip(groups, tile.shape, needs.inputs):
             count = -(-depth * length // THREADS)
             fetched += count * words
             # Entries that are evenly spaced share one address.
-            addresses += 2 if is_one_axis and extent % length == 0 else 2 * count
-        fits = fetched <= 16 and held + fetched + addresses <= _REGISTERS and depth <= job.depth
+            addresses += 2 * words * (1 if is_one_axis and extent % length == 0 else count)
+        fits = held + fetched + addresses <= _REGISTERS and depth <= job.depth
         if fits and device.shared_bytes(panel_arrays(reducer, roles, tile)) <= device.SHARED_BYTES:
             return tile
     return None
@@ -157,7 +166,7 @@ def _cycles(job: Job, tiling: Tiling) -> float:
     """A rough time: issue slots or shared memory, or else the wait for each pair of panels."""
     needs, tile = _needs(job.shortcut or job.reducer, tiling.roles), tiling.tile
     warps, read = THREADS // 32, sum(n * w for n, w in zip(tile.cell, needs.sides))
-    fetched = sum(n * w for n, w in zip(tile.shape, needs.sides)) / THREADS
+    fetched = sum(n * w for n, w in zip(tile.shape, needs.inputs)) / THREADS
     issued = tile.cell[0] * tile.cell[1] * needs.work + read / 4 + 8 * fetched + 64 / tile.depth
     per_term = warps * max(issued / 4, read / 2 + 2 * fetched + 1)
     blocks = -(-tiling.blocks(job) * job.splits // MULTIPROCESSORS)
