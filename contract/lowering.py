@@ -12,7 +12,6 @@ from contract import data_parallel
 from contract.kernels import host, launch
 from contract.kernels.choice import choose
 from contract.kernels.gpu import folds, trial
-from contract.plain import run_plain
 from contract.primitive import fold_p
 from contract.program import Draft, Fold, Program
 
@@ -65,7 +64,8 @@ def lower_function(ctx: Any, function: Callable[..., Any], operands: Sequence[An
 
 
 def _lower_plain(ctx: Any, *operands: Any, program: Program) -> Any:
-    return lower_function(ctx, lambda *arrays: run_plain(program.expanded(), arrays), operands)
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    return lower_function(ctx, lambda *xs: data_parallel.run_plain(program, xs, devices), operands)
 
 
 def lower_cpu(ctx: Any, *operands: Any, program: Program) -> Any:
