@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from contract.kernels.builder import BOOL, I32, I64, Function, Value
 from contract.kernels.formulas import apply, load, store, views
 from contract.kernels.memory import Heap, Pointer
 from contract.kernels.runtime import DONE, OUT_OF_MEMORY
+from contract.kernels.shortlist import Shortlist
 from contract.kernels.transitions import Transition, Vectors, absorbed, across_lanes, finished
 from contract.reducers.base import Traced
 from semiring.algebra import Dtypes
@@ -89,12 +90,12 @@ class Sequences:
                 part[i] = number
 
 
-def build(rules: Rules, size: int, lanes: int, wanted: Wanted) -> Function:
-    return _Chain(rules, size, lanes, wanted).function
+def build(rules: Rules, size: int, lanes: int, wanted: Wanted, prunes: bool) -> Function:
+    return _Chain(rules, size, lanes, wanted, prunes).function
 
 
 class _Chain:
-    def __init__(self, rules: Rules, size: int, lanes: int, wanted: Wanted) -> None:
+    def __init__(self, rules: Rules, size: int, lanes: int, wanted: Wanted, prunes: bool) -> None:
         self.rules, self.size, self.lanes, self.wanted = rules, size, lanes, wanted
         dtypes = tuple(part.dtype for part in rules.one)
         self.data = data = Sequences(dtypes, rules.captured, size, wanted)
@@ -104,14 +105,22 @@ class _Chain:
         self.times = Arithmetic(function, rules.times)
         # A path is found afterwards from the states, which costs less than an index for each term.
         self.pitch = size if wanted is Wanted.PATH else 0
-        arrays = [(dtype, data.time * self.pitch + size) for dtype in dtypes]
-        heap = Heap(function, [*arrays, *self.transition.arrays], OUT_OF_MEMORY)
-        self.states, self.transition.sums = heap.arrays[: len(dtypes)], heap.arrays[len(dtypes) :]
+        arrays: list[Any] = [(dtype, data.time * self.pitch + size) for dtype in dtypes]
+        prunes = prunes and self.transition.streams and rules.total.contest is not None
+        self.shortlist = shortlist = Shortlist(self.transition) if prunes else None
+        arrays += self.transition.arrays
+        heap = Heap(function, arrays + (shortlist.arrays if shortlist else []), OUT_OF_MEMORY)
+        self.states = heap.arrays[: len(dtypes)]
+        self.transition.sums = heap.arrays[len(dtypes) : len(arrays)]
+        if shortlist:
+            shortlist.use(heap.arrays[len(arrays) :])
         self.bad_matrix = function.variable(function.constant(False, BOOL))
         with function.loop(data.first, data.last) as item:
             data.select(item)
             with function.when(data.is_new & data.move.equals(0)):
                 self.bad_matrix.set(self._has_outside(data.transition, size * size))
+                if shortlist:
+                    shortlist.survey(data.transition[0])
             with function.either(data.length.equals(0)) as otherwise:
                 store(data.value, item, apply(function, rules.one, [], 1))
                 otherwise()
@@ -154,9 +163,12 @@ class _Chain:
             matrix = self._matrix(t)
             with function.when(data.move.differs(0)):
                 is_bad.set(is_bad.get() | self._has_outside(matrix, size * size))
-            self.transition.run(
-                self._state(t - 1), matrix, data.captured, functools.partial(emit, t)
-            )
+            if self.shortlist:
+                self.shortlist.run(self._state(t - 1), matrix, functools.partial(emit, t))
+            else:
+                self.transition.run(
+                    self._state(t - 1), matrix, data.captured, functools.partial(emit, t)
+                )
 
         one = apply(function, self.rules.one, [], 1)
         value = self._sum(self.transition.arithmetic, data.length - 1, lambda _: one)
@@ -184,10 +196,27 @@ class _Chain:
         self, arithmetic: Arithmetic, t: Value, factor: Callable[[Value], list[Value]]
     ) -> list[Value]:
         """The sum over k of entry k of the state at time `t`, times `factor(k)`."""
-        total, state, captured = State(arithmetic.identity(1)), self._state(t), self.data.captured
-        with self.function.loop(0, self.size) as k:
-            total.set(absorbed(arithmetic, total.get(), load(state, k), factor(k), captured, k))
-        return finished(arithmetic, total.get(), captured)
+        function, size, state, captured = (
+            self.function,
+            self.size,
+            self._state(t),
+            self.data.captured,
+        )
+        # Lanes pay only in a long sum, and may overlap only where the sum selects.
+        lanes = min(self.lanes, 8) if arithmetic.reducer is self.rules.pick and size >= 32 else 1
+        total, ramp = State(arithmetic.identity(lanes)), function.constant(range(lanes), I32, lanes)
+        with function.loop(0, size, lanes) as slot:
+            k = slot.min(size - lanes)
+            parts = zip(*(factor(k + lane) for lane in range(lanes)))
+            factors, index = [function.vector(part, lanes) for part in parts], ramp + k.resize(I32)
+            total.set(
+                absorbed(arithmetic, total.get(), load(state, k, lanes), factors, captured, index)
+            )
+        result = total.get()
+        while half := result[0].lanes // 2:
+            low, high = ([x.shuffle(range(at, at + half)) for x in result] for at in (0, half))
+            result = arithmetic.merge(low, high, {})
+        return finished(arithmetic, result, captured)
 
     def _state(self, t: Value) -> list[Pointer]:
         return [part + t * self.pitch for part in self.states]

@@ -23,24 +23,27 @@ from contract.kernels.host import THREADS, Unit
 from contract.paths.kleene import Kleene
 from contract.program import Buffer, Draft, Fold, Program, View
 from contract.reducers.base import Reducer
+from contract.reducers.bits import Reach
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
 from semiring.expression import Expression, trace
 
 _ALIGNED = 16
 """Cuts fall on multiples of this, which keeps vectors whole."""
+_LARGE = 256
+"""From this depth on, pruning and packed bits are worth arranging for."""
 _TASK_TERMS = 1 << 17
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class _Windows(Program):
-    matrices: frozenset[int] = frozenset()
-    """The buffers whose views are windows, with the strides of the whole."""
+class _Window(View):
+    """A view of part of each matrix in a buffer, from its offset on."""
 
+
+class _Windows(Program):
     def strides(self, view: View) -> dict[int, int]:
-        shape = self.buffers[view.buffer].shape
-        if view.buffer not in self.matrices:
+        if not isinstance(view, _Window):
             return super().strides(view)
+        shape = self.buffers[view.buffer].shape
         return {label: math.prod(shape[axis + 1 :]) for axis, label in enumerate(view.labels)}
 
 
@@ -48,15 +51,18 @@ class _Block(NamedTuple):
     """A window on each part of a batch of matrices."""
 
     buffers: tuple[int, ...]
-    offset: int
+    offset: int | None
+    """None for the whole buffers."""
     pitch: int
     rows: int
     columns: int
+    is_transposed: bool = False
 
     def quarters(self, half: int) -> list[_Block]:
         spans = (0, half), (half, self.rows - half)
+        start = self.offset or 0
         return [
-            _Block(self.buffers, self.offset + top * self.pitch + left, self.pitch, rows, columns)
+            _Block(self.buffers, start + top * self.pitch + left, self.pitch, rows, columns)
             for top, rows in spans
             for left, columns in spans
         ]
@@ -98,7 +104,7 @@ class _Writer:
     def __init__(self, kleene: Kleene, items: int, n: int) -> None:
         self.kleene, self.items = kleene, items
         self.draft = Draft([items])
-        self.matrices: set[int] = set()
+        self.packs = isinstance(kleene.reducer(2, True), Reach)
         source = self._new(n, n)
         self.captured = [self.draft.array((0,), dtype) for dtype in kleene.captured]
         self.arity = len(self.draft.buffers)
@@ -109,25 +115,39 @@ class _Writer:
         if x.rows <= pivots.MOST:
             self._entrywise(_Small(self.kleene), [x], out)
             return
-        half = (x.rows + _ALIGNED) // (2 * _ALIGNED) * _ALIGNED
+        half = -(-x.rows // (2 * _ALIGNED)) * _ALIGNED
         (a, b, c, d), (out_a, out_b, out_c, t) = x.quarters(half), out.quarters(half)
-        s, rest = self._new(half, half), self._new(d.rows, d.rows)
+        s, rest = self._new(half, half), out_c._replace(columns=d.rows)
         self._close(a, s)
-        sb, cs = self._product(s, b), self._product(c, s)
-        self._entrywise(_Sum(self.kleene), [d, self._product(c, sb)], rest)
+        # Edges vary more than distances do. The pruned nest gains most from that in its left
+        # operand, which b becomes if the product is stored transposed.
+        transposes = half >= _LARGE and self.kleene.algebra.selects and not self.packs
+        sb = self._product(s, b, self._new(half, b.columns, transposes))
+        # Until their turn comes, the result's quarters serve as scratch.
+        self._entrywise(_Sum(self.kleene), [d, self._product(c, sb, t)], rest)
         self._close(rest, t)
         self._product(sb, t, out_b)
-        self._product(t, cs, out_c)
-        self._entrywise(_Sum(self.kleene), [s, self._product(sb, out_c)], out_a)
+        self._product(t, self._product(c, s, out_a._replace(rows=c.rows)), out_c)
+        corner = self._product(sb, out_c, self._new(half, half))
+        self._entrywise(_Sum(self.kleene), [s, corner], out_a)
 
-    def _product(self, a: _Block, b: _Block, out: _Block | None = None) -> _Block:
-        out = out or self._new(a.rows, b.columns)
+    def _product(self, a: _Block, b: _Block, out: _Block) -> _Block:
+        if self.packs and a.columns >= _LARGE:
+            a, b = map(self._whole, (a, b))
         i, k, j = self._labels(a.rows, a.columns, b.columns)
         captured = self.captured[: len(self.kleene.algebra.captured)]
         inputs = (*_views(a, i, k), *_views(b, k, j), *captured)
         reducer = self.kleene.reducer(2, True)
         reducer.expand(Fold(reducer, inputs, _views(out, i, j), (k,)), self.draft)
         return out
+
+    def _whole(self, x: _Block) -> _Block:
+        """`x` in a buffer of its own, which packing into bits needs."""
+        if x.offset is None:
+            return x
+        copy = self._new(x.rows, x.columns)
+        self._entrywise(_Sum(self.kleene), [x, x], copy)
+        return copy
 
     def _entrywise(self, reducer: Reducer, blocks: list[_Block], out: _Block) -> None:
         i, j = self._labels(out.rows, out.columns)
@@ -138,16 +158,18 @@ class _Writer:
         self.draft.sizes += sizes
         return range(len(self.draft.sizes) - len(sizes), len(self.draft.sizes))
 
-    def _new(self, rows: int, columns: int) -> _Block:
-        first, shape = len(self.draft.buffers), (self.items, rows, columns)
+    def _new(self, rows: int, columns: int, is_transposed: bool = False) -> _Block:
+        first = len(self.draft.buffers)
+        shape = (self.items, columns, rows) if is_transposed else (self.items, rows, columns)
         self.draft.buffers += [Buffer(shape, dtype) for dtype in self.kleene.algebra.dtypes]
         buffers = tuple(range(first, len(self.draft.buffers)))
-        self.matrices.update(buffers)
-        return _Block(buffers, 0, columns, rows, columns)
+        return _Block(buffers, None, columns, rows, columns, is_transposed)
 
 
 def _views(block: _Block, row: int, column: int) -> tuple[View, ...]:
-    return tuple(View(buffer, (0, row, column), block.offset) for buffer in block.buffers)
+    labels = (0, column, row) if block.is_transposed else (0, row, column)
+    kind = View if block.offset is None else _Window
+    return tuple(kind(buffer, labels, block.offset) for buffer in block.buffers)
 
 
 @functools.lru_cache(maxsize=256)
@@ -191,6 +213,5 @@ def prepare(kleene: Kleene, items: int, n: int, backend: str) -> launch.Call | N
         tuple(draft.folds),
         writer.result.buffers,
         backend,
-        matrices=frozenset(writer.matrices),
     )
     return launch.prepare(program, choose=_choose)

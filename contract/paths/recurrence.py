@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.kernels import chain, operations, scaled
+from contract.kernels import chain, operations, scaled, shortlist
 from contract.kernels.arithmetic import lanes_for
 from contract.kernels.chain import Rules, Wanted
 from contract.kernels.costs import Recipe
@@ -91,7 +91,8 @@ class Recurrence(Routine):
         parts, items = len(self.algebra.dtypes), count_items(shapes)
         (_, moves, _, _), (_, time, size) = shapes[parts], shapes[2 * parts]
         lanes = lanes_within(size, lanes_for(rules.total, unit))
-        recipes = [Recipe(chain.build, (rules, size, lanes, self.wanted))]
+        prunes = unit.prunes and moves == 1 and time >= shortlist.LEAST_STEPS
+        recipes = [Recipe(chain.build, (rules, size, lanes, self.wanted, prunes))]
         if is_log(self.algebra) and moves == 1:
             sums = traced(reducer_for(specialise(PLUS_TIMES, self.algebra.dtypes)[0], 2, True))
             recipes.insert(0, Recipe(scaled.build, (sums, size, lanes, self.wanted)))

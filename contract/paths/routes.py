@@ -42,8 +42,14 @@ def predecessors(
     )
     diagonal = (vertices[:, None] == vertices)[None]
     edges = jnp.where(diagonal, algebra.zero[0], edges)
-    inputs = [(distances, (0, 1, 2)), (edges, (0, 2, 3)), *((x, (0,)) for x in captured)]
-    guesses = jnp.where(diagonal, -1, fold(reducer, inputs, (0, 1, 3), backend)[1])
+    # Most edges of a dense graph lose to a detour, and the product skips zeros. Where an edge can
+    # better a route, rounding round a cycle may pass for a detour, so all edges are kept.
+    has_gains = reducer.beats(edges, algebra.one[0]).any((1, 2), keepdims=True)
+    useful = jnp.where(reducer.beats(distances, edges) & ~has_gains, algebra.zero[0], edges)
+    inputs = [(distances, (0, 1, 2)), (useful, (0, 2, 3)), *((x, (0,)) for x in captured)]
+    # Transposed, the edges are the kernel's left operand, of which it skips single entries.
+    winners = fold(reducer, inputs, (0, 3, 1), backend)[1].swapaxes(1, 2)
+    guesses = jnp.where(diagonal, -1, winners)
     best = (lowest if reducer.minimises else highest)(distances.dtype)
     is_lost = (distances != distances) | ((distances == best) & (best != algebra.one[0]))
     guesses = jnp.where(is_lost, vertices[None, None], guesses)
