@@ -15,7 +15,7 @@ from jax import lax
 from scipy.sparse.csgraph import dijkstra, floyd_warshall
 
 from benchmarks.timing import Case
-from contract.paths import chain, closure
+from contract import chain, closure
 
 _DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 _shortest = partial(closure, semiring="min_plus")

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
 import contract
-from contract.paths import chain
+from contract import chain
 from semiring import Semiring
 
 INF = np.inf

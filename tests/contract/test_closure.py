@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse.csgraph import dijkstra
 
 import contract
-from contract.paths import closure, power, route
+from contract import closure, power, route
 from semiring import Semiring
 
 NAMES = "min_plus max_plus max_times max_min min_max boolean plus_times log".split()  # noqa: SIM905

@@ -9,8 +9,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
-import contract.paths
-from shard.paths import closure
+import contract
+from shard import closure
 
 MESHES = {
     "default": lambda: None,
@@ -58,5 +58,5 @@ def test_gradients_match_one_device(name):
     a = -a if name == "log" else a
     mesh = MESHES["3x2"]()
     found = jax.grad(lambda a: closure(a, semiring=name, mesh=mesh)[1].sum())(a)
-    expected = jax.grad(lambda a: contract.paths.closure(a, semiring=name)[1].sum())(a)
+    expected = jax.grad(lambda a: contract.closure(a, semiring=name)[1].sum())(a)
     assert_allclose(found, expected, atol=1e-4)
