@@ -164,10 +164,14 @@ class Plan:
 
         @functools.cache
         def is_converted(types: Any) -> bool:
-            if isinstance(types[0], str):
-                return tuple(dtype for dtype, _ in types[1:]) != algebra.dtypes
-            stored = jax.dtypes.canonicalize_dtype(types[0])
-            return algebra.semiring.lift is not None or (stored,) != algebra.dtypes
+            is_tuple = isinstance(types[0], str)
+            parts = tuple(
+                jax.ShapeDtypeStruct((2,), jax.dtypes.canonicalize_dtype(dtype))
+                for dtype, _ in (types[1:] if is_tuple else (types,))
+            )
+            convert = jax.make_jaxpr(lambda x: intake.as_elements(x, algebra))
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                return bool(convert(parts if is_tuple else parts[0]).eqns)
 
         copies = [
             labels

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _ROWS = 24
 _STAGES = 4
+_WIDTH = 56
 
 
 class StepReport(NamedTuple):
@@ -92,9 +93,21 @@ def table(plan: Plan) -> list[tuple[str, ...]]:
     for i in shown:
         step = plan.steps[i]
         rows.append(
-            (str(i), step.equation, count(step.operations), count(step.bytes, "B"), step.kernel)
+            (
+                str(i),
+                _shortened(step.equation),
+                count(step.operations),
+                count(step.bytes, "B"),
+                step.kernel,
+            )
         )
     return rows
+
+
+def _shortened(equation: str) -> str:
+    return (
+        equation if len(equation) <= _WIDTH else f"{equation[: _WIDTH - 25]}[...]{equation[-20:]}"
+    )
 
 
 def text(plan: Plan) -> str:

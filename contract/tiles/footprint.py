@@ -12,8 +12,11 @@ from contract.arena import ALIGNMENT, lay_out
 from contract.contraction import Contraction
 from contract.lowering import why_plain
 from contract.program import Labels, Program
+from contract.steps import Step
 from contract.sweeps import marginals as marginalising
+from contract.sweeps.gradient import has_sweep
 from contract.tiles.limits import Tile, blocks
+from semiring.recognition import ReductionKind
 
 POINTERS = 24
 """For each buffer in the tuples that XLA passes to and from a call or a loop."""
@@ -59,17 +62,15 @@ def value(contraction: Contraction, tile: Tile) -> int:
 
 
 def gradient(contraction: Contraction, tile: Tile) -> int:
-    """Every step leaves residuals, and so does the sum after each block."""
+    """A block's derivative, and what the sum after each block leaves for its own."""
     block = contraction.resized(tile)
-    results = held(block, *(step.kept for step in block.steps))
     sums = blocks(contraction.sizes, {k: n for k, n in tile.items() if k not in block.output})
-    copies = 3 if block.uses_dot else 8
-    # The result and its cotangent are whole. Operands' cotangents may be added to a whole one.
+    # The result and its cotangent are whole. A window's cotangent is padded to a whole operand.
     whole = 2 * held(contraction, contraction.output)
     whole += held(contraction, *contraction.inputs) * bool(tile)
     return (
         _forward(block)
-        + copies * results
+        + _backward(block)
         + 4 * held(block, *block.inputs)
         + whole
         + _looping(block, tile, held(block, block.output))
@@ -105,6 +106,22 @@ def unpacking(contraction: Contraction) -> int:
 @functools.lru_cache(maxsize=4)
 def _forward(block: Contraction) -> int:
     return of_program(block.program, by_xla=block.uses_dot)
+
+
+def _backward(block: Contraction) -> int:
+    algebra = block.algebra
+    if has_sweep(block):
+        return decode(block, {}) if algebra.selects else marginals(block, {})
+    residuals = held(block, *(step.kept for step in block.steps)) * (3 if block.uses_dot else 8)
+    if algebra.kind is not ReductionKind.GENERIC:
+        return residuals
+
+    # The plain lowering is differentiated, which holds the terms of some rows at a time.
+    def terms(step: Step) -> int:
+        rows = 16 * max(1 << 20, block.extent(step.kept))
+        return min(block.extent(step.kept + step.summed), rows)
+
+    return residuals + 6 * sum(map(terms, block.steps)) * _itemsize(block)
 
 
 def _itemsize(contraction: Contraction) -> int:

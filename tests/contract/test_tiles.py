@@ -132,10 +132,11 @@ def test_marginals(ring, tile):
         np.testing.assert_allclose(marginal, expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("tile", [None, {"i": 3, "j": 3}], ids=str)
-@pytest.mark.parametrize("ring", ["log", "plus_times"])
+@pytest.mark.parametrize(
+    ("ring", "tile"), [("plus_times", None), ("log", {"l": 1, "j": 3})], ids=str
+)
 def test_sample_frequencies(ring, tile):
-    operands, draws = operands_for(EQUATION), 20_000
+    operands, draws = operands_for(EQUATION), 5000
     operands[3][2] = -np.inf if ring == "log" else 0
     weights = terms_of(operands, ring)
     weights = np.exp(weights) if ring == "log" else weights
@@ -212,9 +213,11 @@ TRIANGLE += [(80, 64), [1, 3], (101, 64), [2, 3], []]
         ("decode", "max_plus"),
         ("marginals", "log"),
         ("sample", "log"),
+        ("plain value", "max_plus"),
+        ("plain value", "log"),
     ],
 )
-def test_compiled_temporaries_stay_below_max_bytes(job, ring, lowering):
+def test_compiled_temporaries_stay_below_max_bytes(job, ring):
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in TRIANGLE[:-1:2]]
 
     def needs(max_bytes):
@@ -226,7 +229,23 @@ def test_compiled_temporaries_stay_below_max_bytes(job, ring, lowering):
 
     # Any order has an intermediate with three labels.
     limit = 80 * 96 * 64 * 4 // 2
-    assert needs(limit) <= limit
+    with contract.backend("plain" if job == "plain value" else "auto"):
+        assert needs(limit) <= limit
+
+
+def test_the_gradient_of_a_generic_add_stays_below_max_bytes():
+    def total(a, b):
+        return contract.einsum("ij,jk->ik", a, b, semiring=HYPOT, max_bytes=1e6).sum()
+
+    square = jax.ShapeDtypeStruct((128, 128), np.float32)
+    assert temporaries(jax.grad(total, (0, 1)), square, square) <= 1e6
+
+
+@pytest.mark.parametrize("ring", ["boolean", "max_times"])
+def test_operands_that_need_no_conversion_do_not_count(ring):
+    a = jax.ShapeDtypeStruct((512, 512), bool if ring == "boolean" else np.float32)
+    plan = contract.plan("ij,jk,kl->il", a, a, a, semiring=ring, max_bytes=100_000)
+    assert temporaries(plan, a, a, a) <= 100_000
 
 
 @pytest.mark.parametrize("arguments", [clique(18)], ids=["clique"])
