@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from contract import cutting
 from contract.plans import Plan
@@ -60,7 +60,10 @@ class Blocks:
             group, axis = self._group(captured), layout.scattered
             return group.all_reduce(parts) if axis is None else group.reduce_scatter(parts, axis)
 
-        return self._run(on_device, self._result_spec, operands, captured)
+        parts = self._run(on_device, self._result_spec, operands, captured)
+        if isinstance(self.mesh, AbstractMesh) and layout.contraction.algebra.is_plus_times:
+            return (_tied_to(operands, parts[0]),)
+        return parts
 
     def decode(self, operands: Sequence[Parts], captured: Parts = ()) -> Parts:
         """The value, and along a new first axis the winner's index for each summed label."""
@@ -102,9 +105,7 @@ class Blocks:
             for parts, labels in zip(operands, contraction.inputs)
         ]
         in_specs = [spec(labels, layout.cuts) for labels in contraction.inputs], PartitionSpec()
-        # Operators that close over traced values run as jaxprs, which know no varying axes.
-        mapped = per_device(on_device, self.mesh, in_specs, out_specs, check_vma=not captured)
-        results = mapped(padded, captured)
+        results = per_device(on_device, self.mesh, in_specs, out_specs)(padded, captured)
         whole = tuple(map(slice, contraction.shape(contraction.output)))
         return tuple(x[..., *whole] for x in results)
 
@@ -118,19 +119,23 @@ class Blocks:
         axes = tuple(axis for own in layout.cuts.values() for axis in own)
         operands, captured = jax.tree.unflatten(tree, varying(arrays, axes))
 
+        def alike(results: list[Any], operands: Sequence[Parts]) -> Parts:
+            """All branches need one type, even for a result that is a constant."""
+            return varying([*results, operands[0][0]], axes)[:-1]
+
         def branch(region: Mapping[int, cutting.Run]) -> Callable[..., Parts]:
             def run(operands: Sequence[Parts], captured: Parts) -> Parts:
                 sizes = {label: each.size for label, each in region.items()}
                 _, own = cutting.block(contraction, operands, dict.fromkeys(sizes, 0), sizes)
                 results = local(BlockPlan(self.whole, sizes).tiling, own, captured)
-                return tuple(_padded(x, contraction.output, layout.extents) for x in results)
+                return alike([_padded(x, contraction.output, layout.extents) for x in results], own)
 
             return run
 
         def empty(operands: Sequence[Parts], captured: Parts) -> Parts:
             shape = layout.local.shape(contraction.output)
             filled = [jnp.broadcast_to(_leading(x, len(shape)), x.shape + shape) for x in nothing]
-            return varying([*filled, operands[0][0]], axes)[:-1]
+            return alike(filled, operands)
 
         regions = cutting.regions(contraction, layout.extents)
         branches = [*map(branch, regions), *[empty] * layout.has_empty_blocks]
@@ -143,6 +148,16 @@ class Blocks:
         offsets = jnp.stack([self._start(label) - run.start for label, run in region.items()])
         lengths = np.array([run.size * run.blocks for run in region.values()])
         return jnp.all((offsets >= 0) & (offsets < lengths))
+
+
+def _tied_to(operands: Sequence[Parts], result: Any) -> Any:
+    """`result`, with a derivative that reads the operands, in a way that XLA optimises out.
+
+    The derivative of a linear function does not. `jit` would then drop them as unused, and with
+    them the only record of an abstract mesh's devices.
+    """
+    never = jnp.stack([jnp.any(jnp.atleast_1d(x)[:0]) for (x,) in operands]).any()
+    return jnp.where(never, 0, result)
 
 
 def _padded(x: Any, labels: Labels, sizes: Mapping[int, int]) -> Any:

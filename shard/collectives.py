@@ -15,11 +15,11 @@ from jax import lax
 from contract.contraction import Contraction
 from contract.explicit import Axes
 from contract.kernels.host import current_backend
-from contract.primitive import vary_alike
 from contract.steps import make_steps
 from semiring.algebra import Algebra
 from semiring.elements import Parts
 from semiring.recognition import ReductionKind
+from semiring.replay import vary_alike
 from shard.selecting import extreme, select
 
 _MOST_GATHERED = 1 << 18

@@ -83,8 +83,13 @@ def _collective(
         x = x.astype(int)
     (x,), forms = intake.accept([x], ring)
     algebra, captured = specialise(ring, intake.promote(forms, ring))
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        parts = intake.as_elements(intake.narrow(x, 0), algebra)
+
+    @jax.jit  # a `shard_map` outside `jit` would compile each operation by itself
+    def semiring_collective(x: Any, captured: Parts) -> Any:
+        parts = intake.as_elements(x, algebra)
         if algebra.is_max_times:  # a value outside the semiring acts as NaN
             parts = (jnp.where(algebra.outside(parts[0]), jnp.nan, parts[0]),)
         return algebra.result(run(Group(algebra, axes, captured), parts))
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return semiring_collective(intake.narrow(x, 0), captured)

@@ -107,12 +107,7 @@ def on_mesh(function: Callable[..., Any], mesh: AnyMesh, out_specs: Any) -> Call
 
 
 def per_device(
-    function: Callable[..., Any],
-    mesh: AnyMesh,
-    in_specs: Sequence[Any],
-    out_specs: Any,
-    *,
-    check_vma: bool = True,
+    function: Callable[..., Any], mesh: AnyMesh, in_specs: Sequence[Any], out_specs: Any
 ) -> Callable[..., Any]:
     """`shard_map` over the free axes of `mesh`, for use inside `on_mesh`."""
     if not (axes := free_axes(mesh)):
@@ -123,5 +118,4 @@ def per_device(
         in_specs=tuple(in_specs),
         out_specs=out_specs,
         axis_names=frozenset(axes),
-        check_vma=check_vma,
     )

@@ -109,6 +109,8 @@ def test_empty_broadcast_and_scalar_operands():
     np.testing.assert_allclose(shard.einsum("j,j->", [0], [0, 0, 0], **cut), np.log(3), 1e-6)
     assert shard.einsum("j,j->", [1], [2], **cut) == 3
     assert shard.einsum(",->", 2, 3, semiring="max_plus") == 5
+    value, winner = shard.decode("j,->j", [0, 1, 2], 3, semiring="max_plus", partition={"j": "x"})
+    assert (value.tolist(), winner) == ([3, 4, 5], {})
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,12 @@ def test_the_gradient_of_a_moment():
     np.testing.assert_allclose(actual, jax.grad(lambda x: x.std(1).sum())(x), atol=1e-6)
 
 
+def test_the_gradient_of_a_linear_reduction_still_finds_its_devices():
+    x = put(np.ones((4, 2), np.float32), mesh_of(4), "x")
+    gradient = jax.jit(jax.grad(lambda x: shard.reduce(x, "mean")))(x)
+    np.testing.assert_array_equal(gradient, np.full((4, 2), 1 / 8))
+
+
 def test_no_entries_and_refusals():
     assert shard.reduce(np.ones((0, 2)), "max", 0).tolist() == [-np.inf] * 2
     assert np.isnan(shard.reduce([], "mean"))
