@@ -446,6 +446,11 @@ def test_a_failed_trial_warns_once_and_keeps_values(untried, monkeypatch, progra
     falls_back_with_one_warning(reason)
 
 
+@pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
+def test_the_real_trial_reports_the_childs_error(untried):
+    falls_back_with_one_warning(r"exit status 1: \w*Error")
+
+
 def test_a_trial_that_cannot_start(untried, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
     falls_back_with_one_warning("FileNotFoundError")

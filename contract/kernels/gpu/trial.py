@@ -85,5 +85,6 @@ def environment(ordinal: int) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
         "CUDA_VISIBLE_DEVICES": visible.split(",")[ordinal] if visible else str(ordinal),
         "JAX_PLATFORMS": "cuda",
+        "JAX_TRACEBACK_FILTERING": "off",  # or the last line would be a note, and not the error
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
