@@ -15,7 +15,7 @@ from semiring.definition import Semiring
 from semiring.elements import Parts
 from semiring.registry import get
 
-_TRIPLES = 1 << 18
+_FEW_TRIPLES, _TRIPLES = 1 << 12, 1 << 18
 _ROUNDINGS = 128
 """Floats agree within this many roundings of the largest number that a law's two sides met."""
 
@@ -134,7 +134,9 @@ def _lifted(ring: Semiring, samples: Any) -> Parts:
 def _triples(count: int) -> Any:
     """Three rows of positions among `count` elements."""
     if count**3 <= _TRIPLES:
-        return np.indices((count,) * 3).reshape(3, -1)
+        # Repeats bring the number to one of two sizes, for which JAX compiles each operation once.
+        size = _FEW_TRIPLES if count**3 <= _FEW_TRIPLES else _TRIPLES
+        return np.unravel_index(np.arange(size) % count**3, (count,) * 3)
     picks = np.random.default_rng(0).integers(count, size=(3, max(_TRIPLES, count)))
     picks[0, :count] = np.arange(count)  # so the laws of one element see every sample
     return picks

@@ -1,4 +1,4 @@
-"""Boolean and xor-and steps on packed bits: 32 terms in one `and`, and one `or` or `xor`."""
+"""Boolean and xor-and steps on packed bits: a word of terms in one `and`, and one `or` or `xor`."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from contract.reducers.selection import Selection
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
 
-BOOL, WORD = np.dtype(bool), np.dtype("uint32")
-_BITS = 32
-_LEAST_SIDE = 32
+BOOL, WORD = np.dtype(bool), np.dtype("uint16")
+_BITS = 16
+"""Wider words do no more terms a vector, and write fewer results a vector."""
+_LEAST_SIDE = 16
 """With fewer rows or columns, packing the other operand takes as long as the product on bytes."""
 
 
@@ -85,7 +86,7 @@ def _runs(fold: Fold) -> list[Labels]:
 
 @dataclass(frozen=True)
 class Packing(Reducer):
-    """Up to 32 booleans as the bits of a word."""
+    """Booleans as the bits of a word."""
 
     name = "packing"
     dtypes = (BOOL,)

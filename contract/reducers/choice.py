@@ -3,9 +3,10 @@
 import functools
 
 from contract.reducers.bits import Parity, Reach
-from contract.reducers.composite import Ranked, WeightedMean
 from contract.reducers.logsum import LogSum
+from contract.reducers.mean import WeightedMean
 from contract.reducers.product import Generic, Product, Summation
+from contract.reducers.ranked import Ranked
 from contract.reducers.selection import Selection
 from semiring.algebra import Algebra
 from semiring.composite import OverRanking

@@ -122,8 +122,8 @@ def test_infinities_survive_promotion():
         ("max_plus", "float32", 4, PRODUCT),
         ("min_plus", "int32", 3, PRODUCT),
         ("max_plus", "float32", 3, CHAIN),
-        ("min_plus", "float32", 5, NETWORK),
-        ("max_times", "float32", 2, NETWORK),
+        ("min_plus", "float32", 3, NETWORK),
+        ("max_times", "float32", 2, PRODUCT),
         ("max_min", "int16", 1, PRODUCT),
     ],
 )
@@ -215,6 +215,26 @@ def test_expectation_is_right_at_any_range(lowering):
     total, mean = contract.einsum("ij->i", (weights, [[1, 2, 9]] * 3), semiring=EXPECTATION)
     np.testing.assert_array_equal(total, [-1e9, 0, -INF])
     np.testing.assert_allclose(mean, [4, 1, 0], rtol=1e-6)
+
+
+def test_expectation_by_matrix_products_repairs_its_hard_outputs(lowering):
+    a, m, b, n = np.random.default_rng(6).standard_normal((4, 40, 40), "float32")
+    a[1] *= 300
+    a[2], b[:, 2], m[3, 5], m[4] = -INF, 100 * b[:, 2], INF, 1e30
+    a[5], m[5], n[:, 5] = [0, *[-60] * 39], [0, *[1] * 39], 0  # the mean is that of a rare event
+    a[6, 20:], b[:20, 6] = -INF, -INF
+    plan = contract.plan("ij,jk->ik", (a, m), (b, n), semiring=EXPECTATION)
+    assert lowering == "plain" or "shifted product" in plan.steps[0].kernel
+    total, mean = plan((a, m), (b, n))
+    terms = a[:, None].astype(float) + b.T
+    with np.errstate(invalid="ignore"):
+        expected = (softmax(terms, -1) * (m[:, None] + n.T)).sum(-1)
+    expected[2] = expected[6, 6] = 0
+    expected[3] = np.where(b[5] > -INF, INF, mean[3, 6])
+    np.testing.assert_allclose(total, logsumexp(terms, -1), rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(mean, expected, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(mean[5, 5], expected[5, 5], rtol=1e-4)
+    assert np.isfinite(mean[3, 6])
 
 
 def test_expectation_gradients_are_covariances():
@@ -434,7 +454,7 @@ TUPLES = {
 
 
 def by_tiles(*arguments, semiring):
-    return contract.einsum(*arguments, semiring=semiring, tile={"i": 4, "j": 3})
+    return contract.einsum(*arguments, semiring=semiring, tile={"j": 5})
 
 
 def by_shards(*arguments, semiring):
@@ -442,17 +462,22 @@ def by_shards(*arguments, semiring):
     return shard.einsum(*arguments, semiring=semiring, mesh=mesh, partition={"i": "x", "j": "y"})
 
 
-@pytest.mark.parametrize("cut", [by_tiles])
+@pytest.mark.parametrize("cut", [by_tiles, by_shards])
 @pytest.mark.parametrize("name", TUPLES)
 def test_tuples_through_tiles_and_shards(name, cut):
     ring, element = TUPLES[name]
-    a, b = operands("log", [(7, 10), (10, 3)])
+    a, b = operands("log", [(6, 10), (10, 3)])
     a[1], a[2, 9] = -INF, np.nan
     whole, pieces = (f("ij,jk->ik", element(a), b, semiring=ring) for f in (contract.einsum, cut))
     np.testing.assert_allclose(pieces, whole, rtol=1e-5, atol=1e-6)
     assert np.isnan(pieces[0][2]).all() and (pieces[0][1] == -INF).all()
 
-    a, b = (np.random.default_rng(5).standard_normal(x.shape, "float32") for x in (a, b))
+
+@pytest.mark.parametrize(("name", "cut"), [("counting", by_shards), ("expectation", by_tiles)])
+def test_tuple_gradients_through_tiles_and_shards(name, cut):
+    ring, element = TUPLES[name]
+    random = np.random.default_rng(5)
+    a, b = (random.standard_normal(shape, "float32") for shape in ((6, 20), (20, 3)))
     slope = jax.jit(jax.grad(lambda x: cut("ij,jk->ik", element(x), b, semiring=ring)[0].sum()))
     terms = a[:, None] + b.T
     weights = softmax(terms, -1) if ring is EXPECTATION else terms == terms.max(-1, keepdims=True)

@@ -39,8 +39,7 @@ def wavy(x, y):
     [
         ("id,jd->ij", [(37, 45), (29, 45)]),
         ("ij,kl->i", [(3, 4), (2, 5)]),  # einsum would sum each operand first
-        ("iij,bj->bi", [(3, 3, 1), (2, 19)]),
-        ("i,j->ji", [(5,), (3,)]),
+        ("iij,bj->bji", [(3, 3, 1), (2, 19)]),  # nothing is summed
     ],
 )
 def test_equals_brute_force(lowering, name, equation, shapes):

@@ -1,23 +1,19 @@
-"""Steps of the library's tuple-valued semirings, where they can beat calling `add` and `mul`."""
+"""Steps of `counting` and `top_k`, with cheaper forms for operands that were plain arrays."""
 
 from __future__ import annotations
 
-import functools
-import operator
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from contract.reducers.base import Reducer
-from contract.reducers.product import Generic, Product
+from contract.reducers.product import Generic
 from contract.reducers.selection import Selection
 from semiring.algebra import Algebra
-from semiring.composite import OverRanking, Ranking, choose, spread_nan
+from semiring.composite import OverRanking, Ranking, choose
 from semiring.counts import Counting
 from semiring.elements import Parts
-from semiring.expectation import Expectation
 
 
 @dataclass(frozen=True)
@@ -106,33 +102,3 @@ class Insertion(_OnPlainArrays):
         k = len(self.algebra.dtypes)
         seconds = [inputs[at + 1] != self.algebra.zero[0] for at in (0, k) if k > 1]
         return *self.leader.declines(self.values(inputs)), *seconds
-
-
-@dataclass(frozen=True)
-class WeightedMean(Product):
-    """The state is an `Expectation` tally: one exp a term, and one log an output."""
-
-    @property
-    def identity(self) -> Parts:
-        weight, mean = self.algebra.zero
-        return weight, mean, mean
-
-    @property
-    def shortcut(self) -> Reducer | None:
-        return None  # beside an exp, tracking NaN costs too little to compile a second kernel
-
-    def term(self, inputs: Parts, index: Any) -> Parts:
-        element = inputs if self.arity == 1 else Expectation.product(inputs[:2], inputs[2:])
-        # A term's total is 1, or NaN to mark its output. Each operand's share is packed once.
-        ones = (self.with_nan(np.ones((), x[0].dtype), x) for x in (inputs[:2], inputs[2:]) if x)
-        return element[0], functools.reduce(operator.mul, ones), element[1]
-
-    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
-        return Expectation.merge(a, b)
-
-    def finish(self, state: Parts, inputs: Parts) -> Parts:
-        # Ties keep the earlier peak, so a sum of zeros still has the identity's total of 0.
-        peak, total, moment = state
-        return spread_nan(
-            Expectation.settle((peak, jnp.where(total == 0, 1, total), moment)), total
-        )
