@@ -25,8 +25,10 @@ from contract.reducers.base import Reducer
 from contract.reducers.logsum import LogSum, peak_reducer
 from contract.reducers.product import Summation
 from contract.reducers.selection import Selection
-from contract.reducers.slope import Exponential, Slope, Summand
+from contract.reducers.slope import Exponential, Slope, Summand, Winning
 from semiring.elements import is_float
+
+_MASKED_DEPTH = 48
 
 Labelled = tuple[Any, Labels]
 Tangents = Sequence[Any | None]
@@ -122,27 +124,36 @@ def _fold_jvp(site: _Site, tangents: Tangents) -> tuple[list[Any], Tangents]:
 def _selection_jvp(
     site: _Site, reducer: Selection, tangents: Tangents
 ) -> tuple[list[Any], Tangents]:
-    program, fold, algebra = site.program, site.fold, reducer.algebra
-    results = site.run(replace(reducer, indexed=reducer.indexed or bool(fold.summed)), site.inputs)
-    alive = reducer.beats(results[0], algebra.zero[0])
+    program, fold = site.program, site.fold
+    results = site.run(replace(reducer, indexed=True), site.inputs)
+    winner, depth = results[1], program.extent(fold.summed)
+    # Masking every term is far cheaper per term than a gather, and keeps to generated kernels.
+    largest = max(x.size for x in site.arrays)
+    if depth <= _MASKED_DEPTH or (winner.size >= 8 and winner.size * depth <= largest):
+        index = jnp.arange(depth, dtype=winner.dtype).reshape(program.shape(fold.summed))
+        inputs = [*site.inputs, (index, fold.summed), (winner, fold.kept)]
+        tangent = _weighted_sums(site, Winning(reducer), inputs, tangents)
+    else:
+        tangent = _through(lambda xs: _gathered(site, reducer, xs, winner), site.arrays, tangents)[
+            1
+        ]
+    return results[: len(reducer.results)], [tangent]
 
-    def winning_term(arrays: list[Any]) -> Any:
-        entries = []
-        for i, (x, view) in enumerate(zip(arrays, fold.inputs)):
-            x = arranged(program, x, view.labels, (*((label,) for label in fold.kept), fold.summed))
-            if x.shape[-1] > 1:
-                index = own_index(program, fold, view, jnp.maximum(results[1], 0))
-                x = jnp.take_along_axis(
-                    x, index[..., None], -1, mode="promise_in_bounds", wrap_negative_indices=False
-                )
-            # Where nothing wins, `mul` must not see an infinity: 0 times its slope would be NaN.
-            is_operand = i < reducer.operand_count
-            entries.append(
-                jnp.where(alive, x[..., 0], x.dtype.type(1)) if is_operand else x[..., 0]
+
+def _gathered(site: _Site, reducer: Selection, arrays: list[Any], winner: Any) -> Any:
+    """The winning terms, or 0 where nothing wins."""
+    program, fold, alive, entries = site.program, site.fold, winner >= 0, []
+    for i, (x, view) in enumerate(zip(arrays, fold.inputs)):
+        x = arranged(program, x, view.labels, (*((label,) for label in fold.kept), fold.summed))
+        if x.shape[-1] > 1:
+            index = own_index(program, fold, view, jnp.maximum(winner, 0))[..., None]
+            x = jnp.take_along_axis(
+                x, index, -1, mode="promise_in_bounds", wrap_negative_indices=False
             )
-        return jnp.where(alive, reducer.as_written(tuple(entries))[0], 0)
-
-    return results[: len(reducer.results)], [_through(winning_term, site.arrays, tangents)[1]]
+        # Where nothing wins, `mul` must not see an infinity: 0 times its slope would be NaN.
+        is_operand = i < reducer.operand_count
+        entries.append(jnp.where(alive, x[..., 0], x.dtype.type(1)) if is_operand else x[..., 0])
+    return jnp.where(alive, reducer.as_written(tuple(entries))[0], 0)
 
 
 def _weighted_sums(site: _Site, base: Summand, inputs: list[Labelled], tangents: Tangents) -> Any:

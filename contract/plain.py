@@ -67,7 +67,8 @@ def _fold(program: Program, fold: Fold, arrays: list[Any], differentiable: bool)
         rows = max(_BLOCK, math.prod(shape)) // -(-depth // _unroll(fold.reducer))
     else:
         rows = math.prod(shape)
-    results = _in_blocks(fold.reducer, inputs, shape, depth, rows)
+    whole = [program.parallel in group for group in groups]
+    results = _in_blocks(fold.reducer, inputs, shape, depth, rows, whole)
     order = [label for group in groups for label in group]
     axes = [order.index(label) for label in fold.kept]
     return [result.reshape(program.shape(order)).transpose(axes) for result in results]
@@ -81,27 +82,38 @@ def _align(program: Program, fold: Fold, groups: list[Labels], view: View, array
 
 
 def _in_blocks(
-    reducer: Reducer, inputs: list[_Input], shape: tuple[int, ...], depth: int, outputs: int
+    reducer: Reducer,
+    inputs: list[_Input],
+    shape: tuple[int, ...],
+    depth: int,
+    outputs: int,
+    whole: list[bool],
 ) -> Parts:
-    """Fold about `outputs` outputs at a time, cutting the longest axis."""
-    if not shape or outputs >= math.prod(shape):
+    """Fold about `outputs` outputs at a time, cutting the longest axes but those kept `whole`.
+
+    A loop along a batch that lies across devices would gather it.
+    """
+    lengths = [1 if flag else size for size, flag in zip(shape, whole)]
+    if max(lengths, default=1) == 1 or outputs >= math.prod(shape):
         return _results(reducer, inputs, shape, depth)
-    axis = int(np.argmax(shape))
+    axis = int(np.argmax(lengths))
     count = -(-shape[axis] // max(1, outputs * shape[axis] // math.prod(shape)))
     rows = -(-shape[axis] // count)
 
     def blocks(x: Any) -> Any:
         if x.shape[1 + axis] == 1:
             return None
-        widths = [(0, (count * rows - shape[axis]) * (i == 1 + axis)) for i in range(x.ndim)]
-        x = jnp.pad(x, widths, mode="edge")
+        if spare := count * rows - shape[axis]:
+            last = lax.slice_in_dim(x, shape[axis] - 1, None, axis=1 + axis)
+            x = jnp.concatenate([x, last.repeat(spare, 1 + axis)], 1 + axis)
         x = x.reshape(*x.shape[: 1 + axis], count, rows, *x.shape[2 + axis :])
         return jnp.moveaxis(x, 1 + axis, 0)
 
     @jax.checkpoint
     def block(cut: list[Any]) -> Parts:
         own = [x if y is None else x._replace(array=y) for x, y in zip(inputs, cut)]
-        return _results(reducer, own, (*shape[:axis], rows, *shape[axis + 1 :]), depth)
+        smaller = (*shape[:axis], rows, *shape[axis + 1 :])
+        return _in_blocks(reducer, own, smaller, depth, outputs, whole)
 
     def join(x: Any) -> Any:
         x = jnp.moveaxis(x, 0, axis).reshape(*shape[:axis], count * rows, *shape[axis + 1 :])

@@ -6,6 +6,7 @@ os.environ["XLA_FLAGS"] = (
 )
 
 import json
+import re
 from pathlib import Path
 
 import hypothesis
@@ -22,6 +23,21 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+_OF_THE_CPU = re.compile(
+    r"tests/shard/|test_(kernels|operations|pruning)\.py|shard_map|shards|meshes"
+    r"|test_a_plan_(says|counts|names_the_operation)|stays_on_the_kernel|test_packed_bits"
+)
+
+
+def pytest_collection_modifyitems(items):
+    """On a GPU, leave out what is about the CPU's own kernels or its simulated devices."""
+    if jax.default_backend() == "cpu":
+        return
+    for item in items:
+        if _OF_THE_CPU.search(item.nodeid) and "test_gpu.py" not in item.nodeid:
+            item.add_marker(pytest.mark.skip(reason="runs with JAX_PLATFORMS=cpu"))
 
 
 @pytest.fixture(params=["auto", "plain"])

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from contract.kernels import operations, pruned
 from contract.kernels.arithmetic import Known, State, lanes_for, load_state, reads, store_state
@@ -20,6 +22,7 @@ from contract.reducers.base import Traced
 from semiring.expression import Node, walk
 
 _PANEL_DEPTH = 256
+_BAND = 16
 
 
 class Tile(NamedTuple):
@@ -137,9 +140,14 @@ class _Dense:
         height, width = self.tile.shape
         is_busy = (terms > 0) | (chunk + k).equals(0)
         columns = is_busy.select((block.columns + (width - 1)) // width * width, 0)
-        with function.loop(0, columns, lanes) as column:
-            to = (column - column % width) * terms + column % width
-            self.column_alive[column] = self.right.pack(starts, column, lanes, k, terms, to)
+        # A few terms at a time across all columns, so that rows of the source are read in runs.
+        with function.loop(0, terms, _BAND) as band, function.loop(0, columns, lanes) as column:
+            to = (column - column % width) * terms + column % width + band * width
+            alive = self.right.pack(starts, column, lanes, k + band, (terms - band).min(_BAND), to)
+            if self.reducer.gate is not None:
+                self.column_alive[column] = alive | (band > 0).select(
+                    self.column_alive[column], False
+                )
         with function.loop(0, block.rows, height) as row:
             row_alive = self.left.pack(starts, row, height, k, terms, 0)
             strip = self.keeps_state.select(row * self.pitch, 0)
@@ -203,11 +211,22 @@ class _Dense:
         def step(k: Value) -> None:
             start = panel + k * tile.shape[1]
             right = [self.right.read(start + v * lanes, lanes, lanes) for v in range(tile.vectors)]
-            for r in range(tile.rows):
-                left = self.left.read(k * tile.rows + r, 1, lanes)
-                for v in range(tile.vectors):
-                    known = left | right[v] | own[r, v]
-                    states[r, v].set(arithmetic.absorb(states[r, v].get(), known, first + k))
+            cells: Iterable[tuple[State, Known]] = (
+                (states[r, v], left | right[v] | own[r, v])
+                for r in range(tile.rows)
+                for left in [self.left.read(k * tile.rows + r, 1, lanes)]
+                for v in range(tile.vectors)
+            )
+            guard: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+            if self.reducer.matters:
+                cells = list(cells)
+                flags = [
+                    arithmetic.evaluate(self.reducer.matters, known, lanes)[0] for _, known in cells
+                ]
+                guard = function.when(functools.reduce(operator.or_, flags).any())
+            with guard:
+                for state, known in cells:
+                    state.set(arithmetic.absorb(state.get(), known, first + k))
 
         whole = count & -tile.unroll
         with function.loop(0, whole, tile.unroll) as k:

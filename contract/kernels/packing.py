@@ -20,7 +20,7 @@ from semiring.expression import Expression, Node, walk
 def hoisted(reducer: Traced, roles: tuple[Role, ...]) -> dict[Role, Expression]:
     """For each role, the largest parts of a term that depend on inputs of that role alone."""
     sources: dict[Node, set[Role | None]] = {}
-    for node in walk(reducer.absorb):
+    for node in walk(reducer.absorb + reducer.matters):
         sources[node] = set().union(*(sources[arg] for arg in node.args))
         if node.op == "input":
             index = node.params["index"]
@@ -29,7 +29,7 @@ def hoisted(reducer: Traced, roles: tuple[Role, ...]) -> dict[Role, Expression]:
     def is_one_sided(node: Node) -> bool:
         return len(sources[node]) == 1 and None not in sources[node]
 
-    frontier = walk(reducer.absorb, is_one_sided)
+    frontier = walk(reducer.absorb + reducer.matters, is_one_sided)
     return {role: tuple(n for n in frontier if sources[n] == {role}) for role in Role}
 
 

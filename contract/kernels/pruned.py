@@ -322,6 +322,9 @@ class Pruner:
             with function.loop(0, count) as i:
                 k = self.survivors[i].resize(I64)
                 a, row = entries[k], panel + k * self.width
+                ahead = panel + (self.survivors[i + 6].resize(I64) * self.width + part)
+                for line in range(0, step, 64 // self.dtype.itemsize):
+                    (ahead + line).prefetch()
                 for j, state in zip(places, states):
                     known = self._known(a, (row + j).load(lanes))
                     state.set(self.arithmetic.absorb(state.get(), known, self.first + k))

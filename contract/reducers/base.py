@@ -79,6 +79,10 @@ class Reducer(abc.ABC):
         """Flags, each of which depends on one input, for entries that this reducer gets wrong."""
         return ()
 
+    def matters(self, inputs: Parts) -> Parts:
+        """A cheap flag, where terms are costly and may be mostly the identity: false if one is."""
+        return ()
+
     def contest(self) -> Contest | None:
         """How to prune, if the first part of the state is the best of monotone terms."""
         return None
@@ -90,6 +94,19 @@ class Reducer(abc.ABC):
     def expand(self, fold: Fold, draft: Draft) -> None:
         """Add `fold` to `draft`, or stages that give its outputs faster."""
         draft.folds.append(fold)
+
+
+class OrdinarySum(Reducer):
+    """A reducer whose state is one number, in the dtype of its last result."""
+
+    sums_products = True
+
+    @property
+    def identity(self) -> Parts:
+        return (self.results[-1].type(0),)
+
+    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
+        return (a[0] + b[0],)
 
 
 class Contest(NamedTuple):
@@ -117,6 +134,7 @@ class Traced:
     merge: Expression
     finish: Expression
     declines: Expression
+    matters: Expression
     gate: int | None
     sums_products: bool
     contest: Contest | None
@@ -146,6 +164,7 @@ def traced(reducer: Reducer) -> Traced:
         trace_method(reducer, lambda inputs, _, a, b: reducer.merge(a, b, inputs)),
         trace_method(reducer, lambda inputs, _, a, b: reducer.finish(a, inputs)),
         trace_method(reducer, lambda inputs, *_: reducer.declines(inputs)),
+        trace_method(reducer, lambda inputs, *_: reducer.matters(inputs)),
         reducer.gate,
         reducer.sums_products,
         reducer.contest(),

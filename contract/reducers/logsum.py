@@ -3,7 +3,8 @@
 The product form takes each row's and column's peak out, and multiplies exponentials. Every
 finite entry is raised to at least a floor, chosen so that the product of two floors does not
 underflow. A sum of exactly 0 therefore proves that no term was finite, and a sum far enough above
-the floor proves that raising did not show. The other outputs are *hard*, and take the exact form.
+the floor proves that raising did not show. The other outputs are *hard*, and are summed exactly,
+in one pass for their greatest term and one for the others.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from contract.program import Draft, Fold, View, sides
-from contract.reducers.base import Reducer
+from contract.reducers.base import Contest, OrdinarySum, Reducer
 from contract.reducers.product import Product
 from contract.reducers.selection import Selection
 from semiring.algebra import Algebra, Dtypes, specialise
@@ -75,12 +76,7 @@ class LogSum(Product):
         return jnp.where(rises, b[0], a[0]), total
 
     def finish(self, state: Parts, inputs: Parts) -> Parts:
-        peak, total = state
-        value = peak + jnp.log(total)
-        if not self.detailed:
-            return (value,)
-        finite = jnp.abs(value) < np.inf
-        return value, jnp.where(finite, peak, np.inf), jnp.where(finite, 1 / total, 0)
+        return _outputs(state[0], state[1], self.detailed)
 
     def has_product_form(self, fold: Fold, sizes: Sequence[int]) -> bool:
         """Whether `fold` is enough of a matrix product for the product form to pay."""
@@ -105,8 +101,20 @@ class LogSum(Product):
             shifted += [view, *draft.fold(peak, [view], kept, fold.summed)]
         product = ShiftedProduct(self.algebra.dtypes[0], self.detailed)
         estimate = draft.fold(product, shifted, fold.kept, fold.summed)
-        repair = Repair(self.algebra, self.arity, detailed=self.detailed, exact=True)
-        draft.folds.append(fold._replace(reducer=repair, inputs=(*fold.inputs, *estimate)))
+        gated = (*fold.inputs, estimate[0])
+        (best,) = draft.fold(
+            HardPeak(peak.algebra, 2, trusting=True), gated, fold.kept, fold.summed
+        )
+        repair = Repair(self.algebra.dtypes[0], self.detailed)
+        draft.folds.append(fold._replace(reducer=repair, inputs=(*gated, best, *estimate[1:])))
+
+
+def _outputs(peak: Any, total: Any, detailed: bool) -> Parts:
+    value = peak + jnp.log(total)
+    if not detailed:
+        return (value,)
+    finite = jnp.abs(value) < np.inf
+    return value, jnp.where(finite, peak, np.inf), jnp.where(finite, 1 / total, 0)
 
 
 def peak_reducer(algebra: Algebra) -> Selection:
@@ -115,14 +123,13 @@ def peak_reducer(algebra: Algebra) -> Selection:
 
 
 @dataclass(frozen=True)
-class ShiftedProduct(Reducer):
+class ShiftedProduct(OrdinarySum):
     """From a, its rows' peaks, b and its columns' peaks: hard or not, the result, and 1 / sum."""
 
     dtype: np.dtype
     detailed: bool
 
     name = "shifted product"
-    sums_products = True
 
     @property
     def dtypes(self) -> Dtypes:
@@ -131,10 +138,6 @@ class ShiftedProduct(Reducer):
     @property
     def results(self) -> Dtypes:
         return (BOOL, *[self.dtype] * (2 if self.detailed else 1))
-
-    @property
-    def identity(self) -> Parts:
-        return (self.dtype.type(0),)
 
     @property
     def _ceiling_bits(self) -> int:
@@ -157,9 +160,6 @@ class ShiftedProduct(Reducer):
         a, b = self.factors(inputs)
         return (a * b,)
 
-    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
-        return (a[0] + b[0],)
-
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         total = state[0] * 2.0 ** (-2 * self._ceiling_bits)
         digits = int(np.finfo(self.dtype).nmant) + 1
@@ -167,26 +167,61 @@ class ShiftedProduct(Reducer):
         accurate = (total >= 2.0 ** (_DEPTH_BITS + digits - self._floor_bits)) & (
             jnp.abs(value) < np.inf
         )
-        hard = ~(accurate | (state[0] == 0))
-        value = jnp.where(accurate, value, -np.inf)
+        poisoned = (inputs[1] != inputs[1]) | (inputs[3] != inputs[3])
+        hard = ~(accurate | poisoned | (state[0] == 0))
+        value = jnp.where(accurate, value, jnp.where(poisoned, np.nan, self.dtype.type(-np.inf)))
         return (hard, value, *([jnp.where(accurate, 1 / total, 0)] if self.detailed else []))
 
 
 @dataclass(frozen=True)
-class Repair(LogSum):
-    """The exact form for hard outputs. After a and b it takes the results of `ShiftedProduct`."""
+class HardPeak(Selection):
+    """The greatest term of each hard output. After a and b it takes which those are."""
 
     gate = 2
 
     @property
     def dtypes(self) -> Dtypes:
-        dtype = self.algebra.dtypes[0]
-        return (dtype, dtype, *ShiftedProduct(dtype, self.detailed).results)
+        return (*super().dtypes, BOOL)
 
     def product(self, inputs: Parts) -> Parts:
         return super().product(inputs[:2])
 
+    def declines(self, inputs: Parts) -> Parts:
+        return ()  # no hard output has a NaN among its entries
+
+    def contest(self) -> Contest | None:
+        return None  # pruning would do every output, however few are hard
+
+
+@dataclass(frozen=True)
+class Repair(OrdinarySum):
+    """The step's results, from a, b, which outputs are hard, their peaks, and the estimates."""
+
+    dtype: np.dtype
+    detailed: bool
+
+    name = "exact logsumexp"
+    gate = 2
+
+    @property
+    def dtypes(self) -> Dtypes:
+        return (self.dtype, self.dtype, BOOL, *self.results[:1] * (3 if self.detailed else 2))
+
+    @property
+    def results(self) -> Dtypes:
+        return (self.dtype,) * (3 if self.detailed else 1)
+
+    def matters(self, inputs: Parts) -> Parts:
+        """All the terms that are further below the peak add up to less than one rounding."""
+        a, b, hard, peak = inputs[:4]
+        reach = (_DEPTH_BITS + int(np.finfo(self.dtype).nmant) + 1) * math.log(2)
+        return (a + b >= jnp.where(hard, peak - reach, np.inf),)
+
+    def term(self, inputs: Parts, index: Any) -> Parts:
+        a, b, _, peak = inputs[:4]
+        return (jnp.where(self.matters(inputs)[0], jnp.exp(a + b - peak), 0),)
+
     def finish(self, state: Parts, inputs: Parts) -> Parts:
-        hard, value, *inverse = inputs[2:]
-        estimate = (value, np.inf, *inverse)
-        return tuple(jnp.where(hard, x, y) for x, y in zip(super().finish(state, inputs), estimate))
+        hard, peak, value, *inverse = inputs[2:]
+        exact = _outputs(peak, jnp.where(jnp.isfinite(peak), state[0], 1), self.detailed)
+        return tuple(jnp.where(hard, x, y) for x, y in zip(exact, (value, np.inf, *inverse)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from contract.reducers.base import Reducer
+from contract.reducers.base import OrdinarySum
 from contract.reducers.logsum import BOOL, LogSum
+from contract.reducers.selection import INDEX, Selection
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
 
@@ -28,6 +30,8 @@ class Summand(Protocol):
     def results(self) -> Dtypes: ...
 
     def summand(self, inputs: Parts) -> Any: ...
+
+    def matters(self, inputs: Parts) -> Parts: ...
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,40 @@ class Exponential:
         # The gap is NaN for zero times infinity. The lower bound also blocks its derivative.
         return jnp.exp(jnp.where(gap > -1000, gap, -1000))
 
+    def matters(self, inputs: Parts) -> Parts:
+        """Whether the weight is above underflow. Only the hard outputs have so wide a range."""
+        if not self.gated:
+            return ()
+        a, b, peak, _ = inputs
+        return (a + b >= peak + math.log(np.finfo(self.results[0]).tiny),)
+
 
 @dataclass(frozen=True)
-class Slope(Reducer):
+class Winning:
+    """The term if it wins, else 0. After a step's inputs come its index and the winner's."""
+
+    step: Selection
+
+    gate = None
+
+    @property
+    def dtypes(self) -> Dtypes:
+        return (*self.step.dtypes, INDEX, INDEX)
+
+    @property
+    def results(self) -> Dtypes:
+        return self.step.algebra.dtypes
+
+    def summand(self, inputs: Parts) -> Any:
+        *entries, index, winner = inputs
+        return jnp.where(index == winner, self.step.as_written(tuple(entries))[0], 0)
+
+    def matters(self, inputs: Parts) -> Parts:
+        return ()
+
+
+@dataclass(frozen=True)
+class Slope(OrdinarySum):
     """The sum of `base`'s derivative in its input `position`, times one more input.
 
     It is linear in that last input, so its transpose is itself with other labels kept.
@@ -68,7 +103,6 @@ class Slope(Reducer):
 
     name = "weighted sum"
     is_linear = True
-    sums_products = True
 
     @property
     def gate(self) -> int | None:  # type: ignore[override]
@@ -82,21 +116,18 @@ class Slope(Reducer):
     def results(self) -> Dtypes:
         return self.base.results
 
-    @property
-    def identity(self) -> Parts:
-        return (np.zeros((), self.results[0])[()],)
-
     def summand(self, inputs: Parts) -> Any:
         *point, factor = inputs
 
         def along(x: Any) -> Any:
             return self.base.summand((*point[: self.position], x, *point[self.position + 1 :]))
 
-        x = point[self.position]
-        return jax.jvp(along, (x,), (jnp.ones_like(x),))[1] * factor
+        # As the tangent, the factor is masked with the term: an infinite one spoils no other.
+        x, factor = jnp.broadcast_arrays(point[self.position], factor)
+        return jax.jvp(along, (x,), (factor.astype(x.dtype),))[1]
+
+    def matters(self, inputs: Parts) -> Parts:
+        return self.base.matters(inputs[:-1])
 
     def term(self, inputs: Parts, index: Any) -> Parts:
         return (self.summand(inputs),)
-
-    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
-        return (a[0] + b[0],)
