@@ -178,16 +178,23 @@ class Algebra:
     def _traced(self, operator: Operator) -> Expression:
         return trace(operator, self.dtypes * 2 + operator.captured)
 
-    def _identity(self, role: str) -> Parts:
+    def _given(self, role: str) -> Parts:
+        """The zero or the one, as the user wrote it."""
         ring = self.semiring
         with jax.ensure_compile_time_eval():
             given = getattr(ring, role)
             given = given(self.dtypes[0]) if callable(given) else given
             values = as_parts(ring, given, role)
-            values = tuple(v(d) if callable(v) else v for v, d in zip(values, self.dtypes))
+            return tuple(v(d) if callable(v) else v for v, d in zip(values, self.dtypes))
+
+    def _identity(self, role: str) -> Parts:
+        ring, bounded = self.semiring, self.is_lattice
+        if bounded and self.dtypes[0].kind == "b":
+            # There `+` is `or`, so min-plus looks like a lattice. Its finite one gives it away.
+            bounded = all(np.isinf(self._given(each)[0]) for each in ("zero", "one"))
         parts = []
-        for value, dtype in zip(values, self.dtypes):
-            parts.append(elements.held(value, dtype, bounded=self.is_lattice))
+        for value, dtype in zip(self._given(role), self.dtypes):
+            parts.append(elements.held(value, dtype, bounded=bounded))
             if parts[-1] is None:
                 raise TypeError(
                     f"{dtype} cannot hold {value}, the {ring.describe(role)}. "

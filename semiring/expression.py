@@ -15,7 +15,8 @@ _COMMUTATIVE = {"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"}
 _MIRRORED = {"lt": "gt", "le": "ge"}
 CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
 CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
-_COPIES = {"copy", "pvary", "convert_element_type", "broadcast_in_dim", "reshape", "squeeze"}
+LAYOUTS = {"pvary", "reshard"}
+_COPIES = LAYOUTS | {"copy", "convert_element_type", "broadcast_in_dim", "reshape", "squeeze"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,11 @@ def node(op: str, dtype: np.dtype, args: Sequence[Node] = (), **params: Any) -> 
 
 def scalar_jaxpr(function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Any:
     """`function` traced on one scalar of each dtype, under the promotion rules of a contraction."""
-    with jax.numpy_dtype_promotion("standard"):
+    # Under a caller's mesh, JAX would add layouts that have nothing to do with the arithmetic.
+    # Inside shard_map the mesh stays, since a value that is closed over may vary along it.
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = mesh if mesh.manual_axes else jax.sharding.AbstractMesh((), ())
+    with jax.numpy_dtype_promotion("standard"), jax.sharding.use_abstract_mesh(mesh):
         return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
 
 

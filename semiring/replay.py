@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from semiring.expression import CALLS, CUSTOM_CALLS, callee
+from semiring.expression import CALLS, CUSTOM_CALLS, LAYOUTS, callee
 
 
 def vary_alike(arrays: Sequence[Any]) -> list[Any]:
@@ -47,7 +47,7 @@ def _closed(program: Any, args: Sequence[Any]) -> list[Any]:
 
 def _apply(jaxpr: Any, equation: Any, args: list[Any]) -> Sequence[Any]:
     primitive = equation.primitive
-    if primitive.name == "pvary":
+    if primitive.name in LAYOUTS:
         return args
     if primitive.name in CALLS:
         return _closed(callee(equation), args)

@@ -420,6 +420,15 @@ def test_a_traced_value_stays_on_the_kernel_and_reaches_top_k():
     assert jax.value_and_grad(run)(2.0) == (4, 1)
 
 
+def test_a_traced_value_stays_on_the_kernel_under_an_explicit_mesh():
+    def run(t):
+        assert contract.plan("i,i", [1.0], [1.0], semiring=soft(t)).steps[0].reason is None
+        return contract.einsum("i->", [1.0, 1.0], semiring=soft(t))
+
+    with jax.set_mesh(jax.make_mesh((8,), ("x",))):
+        np.testing.assert_allclose(jax.jit(jax.grad(run))(jnp.float32(0.5)), np.log(2), rtol=1e-6)
+
+
 def test_zero_annihilates_under_an_unrecognised_add(lowering):
     assert contract.einsum("i,i->", [-INF, 1], [INF, 2], semiring=soft(0.5)) == 3
 
