@@ -98,9 +98,9 @@ def marginals(contraction: Contraction, tile: Tile) -> int:
 
 
 def unpacking(contraction: Contraction) -> int:
-    """A loop takes packed operands apart first."""
+    """A loop is handed each operand by itself, so packed ones are taken apart first."""
     pointers = POINTERS * len(contraction.inputs) * len(contraction.algebra.dtypes)
-    return held(contraction, *contraction.inputs) + pointers if contraction.is_packable else 0
+    return held(contraction, *contraction.inputs) * contraction.is_packable + pointers
 
 
 @functools.lru_cache(maxsize=4)

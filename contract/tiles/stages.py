@@ -21,7 +21,7 @@ from contract.tiles.choice import choose, cost
 from contract.tiles.limits import Tile
 from semiring.elements import Parts
 
-_SHARES = (1 / 4, 1 / 8, 1 / 16, 1 / 64)
+_SHARES = (1 / 4, 1 / 16, 1 / 32, 1 / 128, 1 / 256, 1 / 1024)
 """From which share of the limit an intermediate may be called large."""
 _WARM = 8 << 20
 """A CPU keeps this much in cache. Much more is paged in afresh by every call, which is slow."""

@@ -289,3 +289,35 @@ def test_a_result_larger_than_the_device_is_refused():
     a = np.zeros(40_000, np.float32)
     with pytest.raises(PlanError, match="the result takes 256 TB"):
         contract.einsum("i,j,k->ijk", a, a, a, semiring="max_plus")
+
+
+def test_tiles_on_empty_broadcast_and_repeated_labels():
+    def run(equation, *shapes):
+        return contract.einsum(equation, *map(np.ones, shapes), semiring="log", tile={"j": 2})
+
+    np.testing.assert_array_equal(run("ij,j->i", (2, 0), (0,)), [-np.inf] * 2)
+    np.testing.assert_allclose(run("ij,j->i", (2, 1), (5,)), [2 + math.log(5)] * 2, rtol=1e-6)
+    np.testing.assert_allclose(run("jj->", (5, 5)), 1 + math.log(5), rtol=1e-6)
+
+
+def test_derivatives_in_smaller_tiles_reach_closed_over_values_and_second_order():
+    a, b = np.random.default_rng(0).standard_normal((2, 24, 24)).astype(np.float32)
+
+    def ours(t):
+        ring = Semiring("tempered", add=jnp.add, mul=lambda x, y: t * x * y, zero=0, one=1)
+        return (contract.einsum("ij,jk->ik", a, t * b, semiring=ring, max_bytes=30_000) ** 2).sum()
+
+    # The sum is t ** 4 times a constant.
+    curvature = jax.jit(jax.grad(jax.grad(ours)))(1.0)
+    np.testing.assert_allclose(curvature, 12 * ((a @ b) ** 2).sum(), rtol=1e-4)
+
+
+def test_a_large_network_is_tiled_to_stay_in_cache():
+    arguments = clique(25)
+    plan = contract.plan(*arguments, semiring="max_plus")
+    _, winner = contract.decode(*arguments, semiring="max_plus")
+    pairs = zip(arguments[:-1:2], arguments[1::2])
+    score = sum(table[int(winner[i]), int(winner[j])] for table, (i, j) in pairs)
+    assert plan.tile
+    assert plan.peak_bytes <= 8 << 20
+    np.testing.assert_allclose(plan(*arguments[:-1:2]), score, rtol=1e-5)
