@@ -26,9 +26,9 @@ def power(a: Any, n: int, *, semiring: Semiring | str = "plus_times") -> Any:
     with naming("power"):
         exponent = _exponent(n)
         (given,), forms = operands.accept([a], ring)
+        algebra, _ = specialise(ring, operands.promote(forms, ring))
         shape = forms[0][0]
         check_square(shape)
-        algebra, _ = specialise(ring, operands.promote(forms, ring))
         parts = operands.as_elements(operands.narrow(given, 0), algebra)
     if exponent == 0:
         return algebra.result(identity(algebra, shape))
