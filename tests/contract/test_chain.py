@@ -117,6 +117,18 @@ def test_many_states_of_every_kind():
             assert sign * value == score(start, matrix, each, path)
 
 
+@pytest.mark.parametrize("name", ["max_plus", "max_times", "min_max"])
+def test_skipping_states_keeps_every_bit(name):
+    start, transition, steps = model(9, 20, 101, moves=(4, 1), batch=(4,))
+    transition[1] += 1e4 * transition[0, 0, 0]
+    transition[2, 0, 7, 9], steps[2, 3, 7], steps[3, :, ::2] = INF, -INF, -INF
+    arrays = start, transition, steps
+    arrays = [np.exp(np.clip(x, -INF, 2)) for x in arrays] if name == "max_times" else arrays
+    found = chain(*arrays, semiring=name, return_path=True)
+    with contract.backend("dense"):
+        jax.tree.map(assert_array_equal, found, chain(*arrays, semiring=name, return_path=True))
+
+
 @pytest.mark.parametrize("moves", [(), (4, 1), (4, 5)], ids=["shared", "own", "per step"])
 def test_what_lies_past_a_length_changes_nothing(moves, lowering):
     start, transition, steps = model(1, 6, 3, moves, batch=(4,))

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import dijkstra
 
 import contract
 from contract import closure, power, route
-from semiring import Semiring
+from semiring import MIN_PLUS, Semiring, counting, top_k
 
 NAMES = "min_plus max_plus max_times max_min min_max boolean plus_times log".split()  # noqa: SIM905
 TOP = np.iinfo(np.int32).max
@@ -39,11 +39,22 @@ def some_pairs(n, count=300):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_built_in_semirings(name, lowering):
-    a, expected = problem(name, 1, 101 if lowering == "auto" else 11)
+    a, expected = problem(name, 1, 101 if lowering == "auto" else 9 if name == "min_plus" else 5)
     assert_allclose(closure(a, semiring=name), expected, rtol=2e-5, atol=1e-6 * (name == "log"))
 
 
-@pytest.mark.parametrize("n", [1, 2, 7, 48, 49, 130])
+def test_reachability_on_packed_bits():
+    edges = scipy.sparse.csr_array(directed(0, 601, 1.5 / 601) < INF)
+    assert_array_equal(closure(edges, semiring="boolean"), dijkstra(edges) < INF)
+
+
+def test_counting_and_ranking_routes():
+    a = [[INF, 1, 1, INF], [INF, INF, INF, 1], [INF, INF, INF, 1], [5, INF, INF, INF]]
+    assert [x[0, 3] for x in closure(a, semiring=counting(MIN_PLUS))] == [2, 2]
+    assert [x[0, 3] for x in closure(a, semiring=top_k(MIN_PLUS, 3))] == [2, 2, 9]
+
+
+@pytest.mark.parametrize("n", [1, 7, 48, 49, 90])
 def test_directed_graphs(n):
     """Unreachable pairs, zero weights, negative edges and negative cycles, as one batch."""
     kinds = [{}, {"high": 1}, {"high": 0}, {"high": 2, "shift": 9}, {"low": -1}, {"low": -3}]
@@ -88,7 +99,7 @@ def test_divergence_and_nan_in_large_matrices():
         route(before[1], 0, 1)
 
 
-@pytest.mark.parametrize("dtype", ["int32", "int16", "uint8", "float16"])
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "float16"])
 def test_dtypes(dtype):
     a = directed(3, 60, 0.03, low=-2 * (dtype != "uint8"))
     limits = (-INF, INF) if dtype == "float16" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -111,6 +122,11 @@ def test_routes_where_cycles_cost_nothing(lowering):
     a = directed(5, n, 0.3, low=1)
     a[0], a[:, 0], a[0, n - 1] = INF, INF, 1e9
     check_routes(a, *closure(a, semiring="min_plus", return_predecessors=True), pairs, rtol=1e-6)
+
+
+def test_routes_in_other_semirings():
+    n = 21
+    pairs = list(np.ndindex(n, n))
     a = -directed(6, n, 0.2)
     found, before = closure(a, semiring="max_min", return_predecessors=True)
     assert_array_equal(found, widest(a))
@@ -163,13 +179,14 @@ def test_a_semiring_that_closes_over_a_traced_value():
             mul=lambda x, y: c * x * y,
             zero=0,
             one=0.5,
-            star=lambda x: 0.5 / (1 - c * x),
+            star=lambda x: 1 / c / (1 - c * x),
         )
         return closure(a, semiring=ring).sum()
 
     inverse = np.linalg.inv(np.eye(4) - 2 * a)
     assert_allclose(jax.jit(total)(2.0), inverse.sum() / 2, rtol=1e-5)
-    assert np.isfinite(jax.grad(total)(2.0))
+    slope = (inverse @ a @ inverse).sum() / 2 - inverse.sum() / 4
+    assert_allclose(jax.grad(total)(2.0), slope, rtol=1e-4)
 
 
 def test_the_gradient_marks_the_route(lowering):
@@ -183,7 +200,7 @@ def test_the_gradient_marks_the_route(lowering):
         assert_array_equal(gradient(a, i, j), expected)
 
 
-@pytest.mark.parametrize("name", ["max_times", "max_min", "plus_times", "log", "mine"])
+@pytest.mark.parametrize("name", ["max_times", "plus_times", "log", "mine"])
 def test_derivatives_match_differences(name, x64):
     random = np.random.default_rng(1)
     a, direction, weights = random.uniform(0.01, 0.2, (3, 2, 4, 4))

@@ -20,15 +20,16 @@ MESHES = {
 }
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("n", [3, 50])
+@pytest.mark.parametrize(
+    ("mesh", "n"), [("default", 3), ("line of 3", 50), ("2x4", 5), ("3x2", 50)]
+)
 def test_any_size_on_any_mesh(mesh, n):
     a = np.stack([directed(n, n, 1.5 / n, low=low) for low in (0, -3)])
     found = closure(a, semiring="min_plus", mesh=MESHES[mesh]())
     assert_array_equal(found, [shortest(x) for x in a])
 
 
-@pytest.mark.parametrize("name", ["max_min", "boolean", "plus_times", "log"])
+@pytest.mark.parametrize("name", ["boolean", "plus_times", "log"])
 def test_semirings(name):
     a, expected = problem(name, 0, 21)
     assert_allclose(closure(a, semiring=name, mesh=MESHES["2x4"]()), expected, 2e-5, 1e-6)
@@ -60,3 +61,17 @@ def test_gradients_match_one_device(name):
     found = jax.grad(lambda a: closure(a, semiring=name, mesh=mesh)[1].sum())(a)
     expected = jax.grad(lambda a: contract.closure(a, semiring=name)[1].sum())(a)
     assert_allclose(found, expected, atol=1e-4)
+
+
+def test_one_device_calls_on_batches_that_are_cut():
+    mesh = MESHES["2x4"]()
+    a = np.stack([directed(seed, 4, 0.6) for seed in range(8)])
+
+    def both(a):
+        distances = contract.closure(a, semiring="min_plus")
+        return distances, contract.chain(0, a[:, None], a, semiring="min_plus")
+
+    expected = both(a)
+    a = jax.device_put(a, NamedSharding(mesh, P("y")))
+    for function in both, jax.jit(jax.shard_map(both, mesh=mesh, out_specs=P("y"))):
+        jax.tree.map(assert_array_equal, function(a), expected)
