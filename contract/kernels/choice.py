@@ -37,17 +37,23 @@ def choose(program: Program, fold: Fold, unit: Unit) -> Launch:
         )
 
     kept, summed = axes_of(fold.kept), axes_of(fold.summed)
-    terms = axes.visits(kept) * axes.visits(summed)
+    if axes.visits(kept) * axes.visits(summed) < _TINY:
+        return _tiny(fold.reducer, kept, summed, unit)
     options = [_across(fold.reducer, kept, summed, unit)]
-    if terms >= _TINY:
-        options += _thin_alternatives(fold.reducer, kept, summed, unit)
-        batch, rows, columns = sides(fold)
-        for left, right in ((rows, columns), (columns, rows)) if rows else ():
-            roles = tuple(matrices.role_of(view.labels, left, right) for view in fold.inputs)
-            shape = Matrices(axes_of(batch), axes_of(left), axes_of(right), summed)
-            options.append(matrices.option(fold.reducer, roles, shape, unit))
+    options += _thin_alternatives(fold.reducer, kept, summed, unit)
+    batch, rows, columns = sides(fold)
+    for left, right in ((rows, columns), (columns, rows)) if rows else ():
+        roles = tuple(matrices.role_of(view.labels, left, right) for view in fold.inputs)
+        shape = Matrices(axes_of(batch), axes_of(left), axes_of(right), summed)
+        options.append(matrices.option(fold.reducer, roles, shape, unit))
     cycles, launch = min(options, key=lambda option: option[0])
     return launch(_tasks(cycles))
+
+
+@functools.lru_cache(maxsize=4096)
+def _tiny(reducer: Reducer, kept: Axes, summed: Axes, unit: Unit) -> Launch:
+    """A network has thousands of these, of few kinds."""
+    return _across(reducer, kept, summed, unit)[1](1)
 
 
 def _tasks(cycles: float) -> int:
