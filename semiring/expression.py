@@ -125,6 +125,11 @@ def _apply(equation: Any, args: list[Node]) -> Sequence[Node]:
             value = np.asarray(args[0].params["value"], args[0].dtype).astype(dtypes[0])
             return [node("constant", dtypes[0], value=value.item())]
         params = {}
+    elif name == "sub" and dtypes[0].kind == "f" and all(arg.op == "constant" for arg in args):
+        # The slope of x**2.5 has the exponent 2.5 - 1, which a kernel must see as a constant.
+        with np.errstate(all="ignore"):
+            left, right = (dtypes[0].type(arg.params["value"]) for arg in args)
+            return [node("constant", dtypes[0], value=(left - right).item())]
     params = {key: value for key, value in params.items() if value is not None}
     if len(dtypes) == 1:
         return [node(name, dtypes[0], args, **params)]

@@ -167,6 +167,7 @@ TABLE: dict[str, Rule] = {
     "ceil": lambda _, x: x.intrinsic("ceil"),
     "round": lambda node, x: x.intrinsic("rint" if node.params["rounding_method"] else "round"),
     "square": lambda _, x: x * x,
+    "one_minus_square": lambda _, x: (x + 1.0) * (x.like(1) - x),
     "integer_pow": lambda node, x: _power(x, node.params["y"]),
     "pow": _pow,
     "sqrt": lambda _, x: x.intrinsic("sqrt"),
@@ -175,6 +176,7 @@ TABLE: dict[str, Rule] = {
     "exp2": _plain(elementary.exp2),
     "expm1": _plain(elementary.expm1),
     "log": _plain(elementary.log),
+    "log2": lambda _, x: elementary.log(x) / math.log(2),
     "log1p": _plain(elementary.log1p),
     "logistic": lambda _, x: x.like(1) / (elementary.exp(_negate(x)) + 1.0),
     "tanh": _plain(_tanh),
@@ -183,7 +185,7 @@ TABLE: dict[str, Rule] = {
 }
 
 FLOATS = (np.dtype("float32"), np.dtype("float64"))
-_HEAVY = {"exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh"}
+_HEAVY = {"exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "tanh"}
 
 
 def unsupported(expression: Expression) -> str | None:

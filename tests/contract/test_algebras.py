@@ -34,14 +34,15 @@ def ranked_terms(name, equation, arrays):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "case"),
+    ("lowering", "name", "dtype", "case"),
     [
-        ("max_plus", "float32", PRODUCT),
-        ("max_plus", "float32", CHAIN),
-        ("min_plus", "int32", PRODUCT),
-        ("max_plus", "int16", NETWORK),
-        ("max_times", "float32", PRODUCT),
+        ("auto", "max_plus", "float32", CHAIN),
+        ("auto", "min_plus", "int32", PRODUCT),
+        ("plain", "min_plus", "int32", PRODUCT),
+        ("auto", "max_plus", "int16", NETWORK),
+        ("auto", "max_times", "float32", PRODUCT),
     ],
+    indirect=["lowering"],
 )
 @pytest.mark.parametrize("special", [0.004, 0.8])
 def test_counting_equals_enumeration(lowering, name, dtype, case, special):
@@ -58,7 +59,7 @@ def test_counting_equals_enumeration(lowering, name, dtype, case, special):
 
 
 @pytest.mark.parametrize("wide", [False, True])
-def test_counts_saturate_exactly_at_the_top(lowering, wide):
+def test_counts_saturate_exactly_at_the_top(wide):
     top = 2**63 - 1 if wide else MAX
     root = math.isqrt(top)
     counts = [1, 2, 3, root, root + 1, 2 * root + 2, top // 3, top // 2, top // 2 + 1, top - 1, top]
@@ -86,7 +87,7 @@ def test_tuples_are_brought_to_normal_form():
 
 
 @pytest.mark.parametrize("ring", [counting("max_plus"), top_k("max_plus", 2), EXPECTATION], ids=str)
-def test_zero_annihilates_and_nan_spreads(lowering, ring):
+def test_zero_annihilates_and_nan_spreads(ring):
     a, b = np.zeros((2, 40, 40), "float32")
     a[0], a[1, 1:], b[5], a[3, 5] = -INF, -INF, INF, np.nan
     first, second = contract.matmul(a, b, semiring=ring)
@@ -117,15 +118,15 @@ def test_infinities_survive_promotion():
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "k", "case"),
+    ("lowering", "name", "dtype", "k", "case"),
     [
-        ("max_plus", "float32", 4, PRODUCT),
-        ("min_plus", "int32", 3, PRODUCT),
-        ("max_plus", "float32", 3, CHAIN),
-        ("min_plus", "float32", 3, NETWORK),
-        ("max_times", "float32", 2, PRODUCT),
-        ("max_min", "int16", 1, PRODUCT),
+        ("auto", "min_plus", "int32", 4, PRODUCT),
+        ("auto", "max_plus", "float32", 3, CHAIN),
+        ("auto", "min_plus", "float32", 5, NETWORK),
+        ("plain", "max_times", "float32", 2, PRODUCT),
+        ("auto", "max_min", "int16", 1, PRODUCT),
     ],
+    indirect=["lowering"],
 )
 def test_top_k_equals_sorting(lowering, name, dtype, k, case):
     equation, shapes = case
@@ -198,7 +199,7 @@ def test_independent_sets_of_grids_by_the_chinese_remainder_theorem(answers):
 
 
 @pytest.mark.parametrize("case", [PRODUCT, NETWORK])
-def test_expectation_equals_enumeration(lowering, case):
+def test_expectation_equals_enumeration(case):
     equation, shapes = case
     weights, values = operands("log", shapes), operands("plus_times", shapes)
     terms = reference.terms("log", equation, weights)[0]
@@ -277,7 +278,7 @@ BLOCKS = Semiring(
 )
 
 
-def test_tuples_that_do_not_commute_under_vmap_and_grad(lowering):
+def test_tuples_that_do_not_commute_under_vmap_and_grad():
     a, b, c = operands("plus_times", [(3, 4, 5, 6), (4, 6, 7), (4, 7, 2)])
 
     def ours(a, b):

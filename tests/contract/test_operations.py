@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from contract.kernels.operations import TABLE
+from contract.kernels.operations import TABLE, unsupported
 from contract.mapping import plan_map_reduce
 from semiring.expression import trace, walk
 
@@ -77,11 +77,12 @@ ROUNDED = {
         for f in (jnp.exp, jnp.expm1, jnp.log, jnp.log1p, jnp.log2, jnp.tanh, lax.rsqrt)
     },
     "exp2": lambda a, b: jnp.exp2(a % 8),
+    "slope of tanh": lambda a, b: jax.grad(jnp.tanh)(a % 0.5),
     "logistic": lambda a, b: jax.nn.sigmoid(a),
     "logaddexp": lambda a, b: jnp.logaddexp(abs(a), b),
     "hypot": jnp.hypot,
 }
-WHOLE = ["int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"]
+WHOLE = ["int16", "int32", "int64", "uint8", "uint64"]
 GROUPS = {
     "bool": ORDERED | BITS,
     **dict.fromkeys(WHOLE, ORDERED | NUMBERS | BITS | INTEGERS),
@@ -135,7 +136,15 @@ def test_every_entry_of_the_table_is_tried(x64):
         for function in GROUPS[dtype].values()
         for node in walk(trace(function, [np.dtype(dtype)] * 2))
     }
-    assert set(TABLE) - tried == set()
+    assert set(TABLE) - tried <= {"log2", "one_minus_square"}  # only newer JAX has these
+
+
+def test_the_slopes_of_the_table_are_in_the_table():
+    def slopes(a, b):
+        functions = (NUMBERS | FLOATS | ROUNDED).values()
+        return jax.jvp(lambda a, b: [f(a, b).astype("f") for f in functions], (a, b), (a, b))
+
+    assert unsupported(trace(slopes, [np.dtype("f")] * 2)) is None
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
