@@ -34,6 +34,8 @@ class View(NamedTuple):
     offset: int | None = None
     leading: int | None = None
     """With an offset: how many axes come before the flat ones, if not all but the last."""
+    strides: tuple[int, ...] | None = None
+    """Any layout at all, which only CPU kernels can read."""
 
 
 class Fold(NamedTuple):
@@ -77,6 +79,8 @@ class Program:
 
     def strides(self, view: View) -> dict[int, int]:
         """The distance in elements between neighbours along each of the view's labels."""
+        if view.strides is not None:
+            return dict(zip(view.labels, view.strides))
         shape = self.buffers[view.buffer].shape
         leading = -1 if view.offset is None else len(shape) - 1
         leading = leading if view.leading is None else view.leading
@@ -134,6 +138,10 @@ class Program:
         draft = Draft(self.sizes, self.buffers)
         for fold in self.folds:
             fold.reducer.expand(fold, draft)
+        return self.redrafted(draft)
+
+    def redrafted(self, draft: Draft) -> Program:
+        """The same arguments and results, by the draft's folds."""
         return replace(
             self, sizes=tuple(draft.sizes), buffers=tuple(draft.buffers), folds=tuple(draft.folds)
         )

@@ -13,6 +13,7 @@ from contract.arena import lay_out
 from contract.kernels import host, loading, runtime
 from contract.kernels.choice import choose, obstacle
 from contract.kernels.costs import Launch, Recipe
+from contract.kernels.splitting import split_deep
 from contract.program import Buffer, Fold, Program, View
 
 
@@ -62,7 +63,7 @@ def prepare(
 
 def lower(ctx: Any, operands: Sequence[Any], program: Program, repeats: int | None) -> list[Any]:
     """Emit the call. With `repeats`, all buffers have a leading axis that XLA may cut up."""
-    call = prepare(program.expanded(), repeats is not None)
+    call = prepare(split_deep(program.expanded()), repeats is not None)
     leading = () if repeats is None else (repeats,)
     avals = [jax.core.ShapedArray((*leading, *shape), dtype) for shape, dtype in call.results]
     extra = None if repeats is None else _partitionable(repeats, ctx.avals_in, avals)

@@ -232,3 +232,24 @@ def test_rebinding_a_variable_that_an_operator_reads_takes_effect():
     assert contract.matmul([1.0, 5.0], [2.0, 0.0], semiring=ring) == 4
     cost = 10.0
     assert contract.matmul([1.0, 5.0], [2.0, 0.0], semiring=ring) == 13
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("i->", [(3_000_017,)]),
+        ("ij->j", [(2_000_003, 9)]),
+        ("aij,ijk->k", [(1, 3, 500_009), (3, 500_009, 8)]),
+        ("ik,kj->ij", [(9, 100_003), (100_003, 10)]),
+    ],
+)
+def test_a_very_long_sum_keeps_its_digits(lowering, equation, shapes):
+    random = np.random.default_rng(6)
+    operands = [random.choice(np.float32([0, -0.3, -7]), shape) for shape in shapes]
+    expected = np.log(np.einsum(equation, *(np.exp(x.astype(float)) for x in operands)))
+    result = contract.einsum(equation, *operands, semiring="log")
+    np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4)
+    for position in 0, -1:  # the first and the last term each count once
+        spiked = [x.copy() for x in operands]
+        spiked[0].flat[position] = 99
+        assert contract.einsum(equation, *spiked, semiring="max_plus").max() > 90

@@ -14,10 +14,10 @@ from contract.kernels.choice import obstacle
 from contract.kernels.gpu import launch, thin, tiled, tiles
 from contract.kernels.gpu.device import Unsupported
 from contract.kernels.gpu.job import Job
-from contract.kernels.gpu.splits import Merge
 from contract.plain import run_plain
 from contract.program import Draft, Fold, Labels, Program, View, sides
 from contract.reducers.base import Reducer
+from contract.reducers.splits import Merge
 
 _SHALLOW = 16
 """XLA makes one fused kernel of a sum this short, and can fuse its neighbours into that."""

@@ -1,4 +1,4 @@
-"""The second stage of a fold whose terms were split among blocks."""
+"""The two stages of a fold whose terms are split into pieces."""
 
 from __future__ import annotations
 
@@ -8,6 +8,44 @@ from typing import Any
 from contract.reducers.base import Reducer
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
+
+
+@dataclass(frozen=True)
+class Partial(Reducer):
+    """`base` on some of the terms. Its results are the state."""
+
+    base: Reducer
+
+    name = "split"
+
+    @property
+    def gate(self) -> int | None:  # type: ignore[override]
+        return self.base.gate
+
+    @property
+    def sums_products(self) -> bool:  # type: ignore[override]
+        return self.base.sums_products
+
+    @property
+    def dtypes(self) -> Dtypes:
+        return self.base.dtypes
+
+    @property
+    def results(self) -> Dtypes:
+        return tuple(part.dtype for part in self.identity)
+
+    @property
+    def identity(self) -> Parts:
+        return self.base.identity
+
+    def term(self, inputs: Parts, index: Any) -> Parts:
+        return self.base.term(inputs, index)
+
+    def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
+        return self.base.absorb(state, inputs, index)
+
+    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
+        return self.base.merge(a, b, inputs)
 
 
 @dataclass(frozen=True)
