@@ -4,7 +4,11 @@ BIN = $(VENV)/bin
 
 CUDA ?= cuda13
 
-.PHONY: demo test lint benchmark gpu
+NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
+EXECUTE = $(BIN)/jupyter nbconvert --to notebook --execute --ExecutePreprocessor.timeout=300 \
+	--ExecutePreprocessor.record_timing=False --CoalesceStreamsPreprocessor.enabled=True
+
+.PHONY: demo test lint lab notebooks store-notebooks benchmark gpu
 
 demo: $(VENV)/has-core
 	$(BIN)/python -m contract
@@ -16,6 +20,16 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+lab: $(VENV)/has-notebooks
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
+# Each notebook asserts its own results. This leaves the stored outputs as they are.
+notebooks: $(VENV)/has-notebooks
+	$(EXECUTE) --output-dir build/notebooks $(NOTEBOOKS)
+
+store-notebooks: $(VENV)/has-notebooks
+	$(EXECUTE) --inplace $(NOTEBOOKS)
 
 benchmark: $(VENV)/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)
