@@ -6,7 +6,7 @@ CUDA ?= cuda13
 
 NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
 EXECUTE = $(BIN)/jupyter nbconvert --to notebook --execute --ExecutePreprocessor.timeout=300 \
-	--ExecutePreprocessor.record_timing=False --CoalesceStreamsPreprocessor.enabled=True
+	--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.coalesce_streams=True
 
 .PHONY: demo test lint lab notebooks store-notebooks benchmark gpu
 
