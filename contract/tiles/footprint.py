@@ -10,6 +10,7 @@ import math
 
 from contract.arena import ALIGNMENT, lay_out
 from contract.contraction import Contraction
+from contract.kernels.splitting import split_deep
 from contract.lowering import why_plain
 from contract.program import Labels, Program
 from contract.steps import Step
@@ -34,7 +35,7 @@ def held(contraction: Contraction, *arrays: Labels, itemsize: int | None = None)
 
 def of_program(program: Program, *, by_xla: bool = False) -> int:
     program = program.expanded()
-    arena = lay_out(program)[1]
+    arena = lay_out(split_deep(program))[1]
     if not by_xla and not why_plain(program):
         return arena
 
