@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from contract.kernels import operations
 from contract.kernels.builder import Function, Value
 from contract.kernels.host import Unit
-from contract.kernels.memory import Pointer
+from contract.kernels.memory import Pointer, stack
 from contract.reducers.base import Traced
 from semiring.expression import Expression, Node, inputs_of, node, walk
 
@@ -49,6 +50,26 @@ class Arithmetic:
         """The start of each view."""
         dtypes: list[np.dtype] = [*self.reducer.dtypes, *(n.dtype for n in self.reducer.finish)]
         return [Pointer.to(Pointer.to(addresses)[i], dtype) for i, dtype in enumerate(dtypes)]
+
+    @contextlib.contextmanager
+    def adding_by_fma(self, enabled: bool) -> Iterator[None]:
+        """Emit float sums as `a * 1 + b`, which has the same bits and runs on the multipliers.
+
+        The 1 is read as volatile, or LLVM would undo this. Enter just before a hot loop, since a
+        value that lives longer loses its register.
+        """
+        table, dtype = self.table, self.state_dtypes[0]
+        if enabled and dtype.kind == "f":
+            slot = stack(self.function, dtype, 1)
+            slot[0] = 1
+            one = slot.load(qualifier="volatile")
+
+            def add(node: Node, a: Value, b: Value) -> Value:
+                return a.intrinsic("fmuladd", a.like(one), b) if a.dtype == dtype else a + b
+
+            self.table = table | {"add": add}
+        yield
+        self.table = table
 
     def given(self, inputs: Mapping[int, Value]) -> Known:
         return {self.arguments[i]: value for i, value in inputs.items()}

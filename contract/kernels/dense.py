@@ -15,11 +15,11 @@ from contract.kernels.blocks import Block, Role
 from contract.kernels.builder import BOOL, Function, Value
 from contract.kernels.copying import SQUARE
 from contract.kernels.host import Unit
-from contract.kernels.memory import Pointer, stack
+from contract.kernels.memory import Pointer
 from contract.kernels.packing import Flags, Panels, hoisted, packed_dtype
 from contract.kernels.runtime import DONE
 from contract.reducers.base import Traced
-from semiring.expression import Node, walk
+from semiring.expression import walk
 
 _PANEL_DEPTH = 256
 _BAND = 16
@@ -78,8 +78,6 @@ class _Dense:
         self.function, self.arithmetic = block.function, block.arithmetic
         self.sides = hoisted(reducer, roles)
         self.has_own_gate = reducer.gate is not None and roles[reducer.gate] is Role.OWN
-        if self.tile.adds_by_fma:
-            self.arithmetic.table = self.arithmetic.table | {"add": _add_by_fma(self.function)}
         # The offsets of terms are tabled a chunk at a time, and a chunk is packed in passes.
         self.chunk = _even_share(block.depth, pruned.CHUNK)
         room = (self.chunk + (pruned.GRAIN - 1)) & -pruned.GRAIN
@@ -208,9 +206,11 @@ class _Dense:
             for cell, state in states.items():
                 state.set(load_state(self.saved, places[cell], lanes))
 
+        panels = self.right.shifted(panel)
+
         def step(k: Value) -> None:
-            start = panel + k * tile.shape[1]
-            right = [self.right.read(start + v * lanes, lanes, lanes) for v in range(tile.vectors)]
+            start = k * tile.shape[1]
+            right = [panels.read(start + v * lanes, lanes, lanes) for v in range(tile.vectors)]
             cells: Iterable[tuple[State, Known]] = (
                 (states[r, v], left | right[v] | own[r, v])
                 for r in range(tile.rows)
@@ -229,7 +229,7 @@ class _Dense:
                     state.set(arithmetic.absorb(state.get(), known, first + k))
 
         whole = count & -tile.unroll
-        with function.loop(0, whole, tile.unroll) as k:
+        with arithmetic.adding_by_fma(tile.adds_by_fma), function.loop(0, whole, tile.unroll) as k:
             for u in range(tile.unroll):
                 step(k + u)
         if tile.unroll > 1:
@@ -251,17 +251,3 @@ def _even_share(total: Value, most: int) -> Value:
     """The size of the fewest equal shares of `total` that are at most `most`."""
     shares = (total + (most - 1)) // most
     return (total + shares - 1) // shares
-
-
-def _add_by_fma(function: Function) -> operations.Rule:
-    """`a * 1 + b` has the bits of `a + b`. The 1 is read as volatile, or LLVM would undo this."""
-    ones = {}
-    for dtype in operations.FLOATS:
-        slot = stack(function, dtype, 1)
-        slot[0] = 1
-        ones[dtype] = slot.load(qualifier="volatile")
-
-    def add(_: Node, a: Value, b: Value) -> Value:
-        return a.intrinsic("fmuladd", a.like(ones[a.dtype]), b) if a.dtype in ones else a + b
-
-    return add

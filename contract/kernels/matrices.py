@@ -37,7 +37,7 @@ def option(reducer: Reducer, roles: tuple[Role, ...], shape: Matrices, unit: Uni
         tile = dense.tile_for(first, roles, unit)
         grain, itemsize = dense.grain(first, roles, unit, prunes), unit.vector_bytes // tile.lanes
         words = blocks.describe(
-            shape, (tile.rows, grain[1]), itemsize, min(tasks, 2 * THREADS) if prunes else tasks
+            shape, (tile.rows, grain[1]), itemsize, min(tasks, THREADS) if prunes else tasks
         )
         recipes = [Recipe(dense.build, (first, roles, unit, prunes))]
         recipes += [Recipe(dense.build, (each, roles, unit, False)) for each in fallback]

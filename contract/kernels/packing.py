@@ -104,6 +104,10 @@ class Panels:
             block.heap.leave(DECLINED)
         return alive.any() if gate else function.constant(True, BOOL)
 
+    def shifted(self, offset: Value) -> Panels:
+        """The panels from an offset on."""
+        return Panels(self._block, self._role, self._width, [x + offset for x in self._buffers])
+
     def read(self, at: Value, lanes: int, spread: int) -> Known:
         """The hoisted values at an offset: `lanes` of them, widened to `spread` lanes."""
         values = [(buffer + at).load(lanes).splat(spread) for buffer in self._buffers]

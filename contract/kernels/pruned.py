@@ -123,9 +123,14 @@ class Pruner:
 
     def _run(self, rows: Value, columns: Value, is_glance: Value) -> Value:
         """Take a sample of the rows, and then the others unless too many terms survived."""
-        function = self.function
-        # Per term, this nest takes over twice the time of the dense one, or less with an index.
-        percent = is_glance.select(function.constant(3), 0) + (55 if self.indexed else 33)
+        block, function = self.block, self.function
+        # A term that survives takes over twice the dense nest's time, or less with an index. At a
+        # glance the copies are still to be made, and they weigh more in a smaller block.
+        most, copies = (60, 1200) if self.indexed else (42, 2500)
+        overhead = (
+            function.constant(copies) // block.rows + function.constant(copies) // block.columns
+        )
+        percent = (function.constant(most) - is_glance.select(overhead, 5)).max(2)
         samples = is_glance.select(rows, (rows + (_SAMPLE - 1)) // _SAMPLE)
         budget = function.variable(samples * (columns // self.width) * self.depth * percent // 100)
         with function.loop(0, 2) as phase:
@@ -141,7 +146,8 @@ class Pruner:
                 function.loop(0, rows) as row,
                 function.when(is_due(row)),
             ):
-                spent = self._row(row, column)
+                with self.arithmetic.adding_by_fma(self.unit.adds_by_fma):
+                    spent = self._row(row, column)
                 budget.set(budget.get() - phase.equals(0).select(spent, 0))
         return budget.get() >= 0
 

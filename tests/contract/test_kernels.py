@@ -99,28 +99,40 @@ def guarded(shape, dtype, at_end):
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
+def run_guarded(program, operands, unit, at_end):
+    """Call the kernels directly, with every buffer beside a guard page."""
+    signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+    buffers = [guarded(*buffer, at_end) for buffer in program.buffers]
+    for buffer, operand in zip(buffers, operands):
+        buffer[...] = operand
+    for fold in program.folds:
+        launch = choose(program, fold, host.unit_for(unit))
+        views = np.array([buffers[view.buffer].ctypes.data for view in fold.inputs + fold.outputs])
+        words = guarded(len(launch.words), np.int64, at_end)
+        words[:] = launch.words
+        kernel = signature(loading._kernel(launch.recipes[0])[1])
+        for task in range(launch.tasks):
+            assert kernel(views.ctypes.data, words.ctypes.data, task) == runtime.DONE
+    return buffers[program.results[0]]
+
+
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("unit", ["auto", "avx512"])
 @pytest.mark.parametrize(("name", "dtype"), [("max_plus", "f4"), ("min_plus", "i2"), ("log", "f8")])
 def test_kernels_stay_inside_their_buffers(x64, name, dtype, unit, at_end):
-    signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
     for equation, *shapes in SHAPES:
         operands, expected = problem(name, dtype, equation, *shapes)
         program = program_of(equation, operands, name)
-        buffers = [guarded(*buffer, at_end) for buffer in program.buffers]
-        for buffer, operand in zip(buffers, operands):
-            buffer[...] = operand
-        for fold in program.folds:
-            launch = choose(program, fold, host.unit_for(unit))
-            views = np.array(
-                [buffers[view.buffer].ctypes.data for view in fold.inputs + fold.outputs]
-            )
-            words = guarded(len(launch.words), np.int64, at_end)
-            words[:] = launch.words
-            kernel = signature(loading._kernel(launch.recipes[0])[1])
-            for task in range(launch.tasks):
-                assert kernel(views.ctypes.data, words.ctypes.data, task) == runtime.DONE
-        assert_equal_but_for_log(name, buffers[program.results[0]], expected)
+        assert_equal_but_for_log(name, run_guarded(program, operands, unit, at_end), expected)
+
+
+def test_the_pruned_nest_stays_inside_its_buffers(x64):
+    """Rows with one entry are pruned whatever the size of a block."""
+    a, b = np.full((331, 131), -np.inf), np.random.default_rng(0).random((139, 331))
+    a[np.arange(131) * 2, np.arange(131)] = 1
+    for at_end in False, True:
+        result = run_guarded(program_of("ji,kj->ik", (a, b), "max_plus"), (a, b), "auto", at_end)
+        np.testing.assert_array_equal(result, 1 + b[:, :262:2].T)
 
 
 def test_eight_threads_at_once_get_the_same_bits():

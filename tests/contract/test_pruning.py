@@ -1,13 +1,22 @@
 """Pruning keeps every bit and every winner, even on data that is meant to defeat it."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 import reference
 
 import contract
+from contract.kernels import bounds, host, matrices
 
-M, K, N = 131, 1100, 139
+M, K, N = 259, 2003, 267
+
+
+@pytest.fixture(autouse=True)
+def whole_blocks(monkeypatch):
+    """Small blocks are left to the dense nest, so the blocks must not shrink with more cores."""
+    monkeypatch.setattr(matrices, "THREADS", 1)
 
 
 def scores(kind, random):
@@ -109,3 +118,20 @@ def test_pruned_batches_equal_numpy(unit):
         terms = a[batch, row, :, None] + b[batch]
         assert np.array_equal(np.asarray(value)[batch, row], terms.max(0))
         assert np.array_equal(np.asarray(winner["j"])[batch, row], terms.argmax(0))
+
+
+@pytest.mark.parametrize("function", [contract.einsum, contract.decode])
+def test_these_sizes_do_prune(monkeypatch, function):
+    """With a bar that is too high, a pruned product comes out wrong."""
+    bar = bounds.Order.bar
+    monkeypatch.setattr(bounds.Order, "bar", lambda *args: bar(*args) + 0.5)
+    monkeypatch.setitem(
+        host.UNITS, "broken", dataclasses.replace(host.UNITS["avx2"], name="broken")
+    )
+    random = np.random.default_rng(8)
+    a, b = scores("normal", random)
+    results = []
+    for backend in "broken", "dense":
+        with contract.backend(backend):
+            results.append(jax.tree.leaves(function("ij,jk", a, b, semiring="max_plus"))[0])
+    assert not np.array_equal(*results)

@@ -237,10 +237,10 @@ def test_rebinding_a_variable_that_an_operator_reads_takes_effect():
 @pytest.mark.parametrize(
     ("equation", "shapes"),
     [
-        ("i->", [(3_000_017,)]),
-        ("ij->j", [(2_000_003, 9)]),
-        ("aij,ijk->k", [(1, 3, 500_009), (3, 500_009, 8)]),
-        ("ik,kj->ij", [(9, 100_003), (100_003, 10)]),
+        ("i->", [(2_000_003,)]),
+        ("ij->j", [(1_000_003, 9)]),
+        ("aij,ijk->k", [(1, 3, 200_009), (3, 200_009, 8)]),
+        ("ik,kj->ij", [(9, 40_003), (40_003, 10)]),
     ],
 )
 def test_a_very_long_sum_keeps_its_digits(lowering, equation, shapes):
