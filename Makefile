@@ -6,7 +6,7 @@ CUDA ?= cuda13
 
 NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
 EXECUTE = $(BIN)/jupyter nbconvert --to notebook --execute --ExecutePreprocessor.timeout=300 \
-	--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.coalesce_streams=True
+	--ExecutePreprocessor.record_timing=False
 
 .PHONY: demo test lint lab notebooks store-notebooks benchmark gpu
 
@@ -21,8 +21,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# It serves the whole checkout, so that the notebooks' links into docs/ work.
 lab: $(VENV)/has-notebooks
-	$(BIN)/jupyter lab notebooks $(ARGS)
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks $(ARGS)
 
 # Each notebook asserts its own results. This leaves the stored outputs as they are.
 notebooks: $(VENV)/has-notebooks
