@@ -66,7 +66,7 @@ def auto_region(
 
 
 def with_auto_axes(
-    body: Callable[..., Any], job: Any, equation: Equation, given: Any, *rest: Any
+    body: Callable[..., Any], per_operand: bool, equation: Equation, given: Any, *rest: Any
 ) -> Any:
     """`body(given, *rest)`, with its results cut along the labels that the operands are cut on."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(given))
@@ -75,7 +75,7 @@ def with_auto_axes(
         return body(given, *rest)
     operands = given if isinstance(given, list) else []  # packed operands are never cut
     specs = [jax.typeof(jax.tree.leaves(x)[0]).sharding.spec for x in operands]
-    if job.__name__.endswith("marginals"):
+    if per_operand:
         return auto_region(body, mesh, tuple(specs) or PartitionSpec())(given, *rest)
     cuts = cuts_of(equation, dict(enumerate(specs)), equation.output_axes)
     output = [cuts.get(label) for label in equation.output_axes]

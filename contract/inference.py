@@ -60,7 +60,7 @@ def marginals(
     Array([2, 6], dtype=int32)
     """
     plan, arrays = prepare(*split(arguments), semiring, optimize, max_bytes, tile)
-    return plan.execute(_marginals, arrays)
+    return plan.execute(_marginals, arrays, per_operand=True)
 
 
 def sample(

@@ -120,8 +120,13 @@ class Plan:
         """
         return plotting.draw(self, axes)
 
-    def execute(self, job: Job, arrays: list[Any], *arguments: Any) -> Any:
-        """Run `job` on accepted operands, compiling it the first time."""
+    def execute(
+        self, job: Job, arrays: list[Any], *arguments: Any, per_operand: bool = False
+    ) -> Any:
+        """Run `job` on accepted operands, compiling it the first time.
+
+        Its results are laid out like the output, or like the operands if `per_operand`.
+        """
         if job not in self._compiled:
 
             def body(given: Any, *rest: Any) -> Any:
@@ -129,7 +134,9 @@ class Plan:
 
             def semiring_einsum(given: Any, captured: Parts, *arguments: Any) -> Any:
                 with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                    return with_auto_axes(body, job, self.equation, given, captured, *arguments)
+                    return with_auto_axes(
+                        body, per_operand, self.equation, given, captured, *arguments
+                    )
 
             self._compiled[job] = jax.jit(semiring_einsum)
         try:
