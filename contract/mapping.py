@@ -180,7 +180,7 @@ class MapReducePlan:
 
     def _traced(self, given: list[Any], captured: Parts) -> Any:
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return with_auto_axes(self._value, self._value, self._equation, given, captured)
+            return with_auto_axes(self._value, False, self._equation, given, captured)
 
     def _value(self, given: list[Any], captured: Parts) -> Any:
         equation, monoid = self._equation, self._pair.monoid
