@@ -14,6 +14,7 @@ from semiring.definition import Semiring
 from semiring.elements import Parts
 
 _PYTHON_SCALARS = (int, float, complex)
+_LOGICAL = (jnp.logical_or, jnp.logical_xor)
 _WEAK = {"i": 0, "u": 0, "f": 0.0, "c": 0j}
 
 Form = tuple[tuple[int, ...], Any]
@@ -36,9 +37,19 @@ def accept(operands: Sequence[Any], ring: Semiring) -> tuple[list[Any], tuple[Fo
             x, form = _accept_parts(x, position, ring)
         else:
             x, form = _accept(x, position)
+        if ring.zero is False and _needs_truth(x, ring):
+            x = np.asarray(x != 0)
+            form = x.shape, (x.dtype, False)
         arrays.append(x)
         forms.append(form)
     return arrays, tuple(forms)
+
+
+def _needs_truth(x: Any, ring: Semiring) -> bool:
+    """Whether `x` ends up as booleans. Narrowed first, a weight of 1e-50 would become false."""
+    if not isinstance(x, np.ndarray | float) or np.result_type(x).kind != "f" or ring.lift:
+        return False
+    return ring.add in _LOGICAL and ring.mul is jnp.logical_and
 
 
 def _accept(x: Any, position: int) -> tuple[Any, Form]:
@@ -52,6 +63,8 @@ def _accept(x: Any, position: int) -> tuple[Any, Form]:
         return _accept(jnp.asarray(x), position)
     except ValueError as error:
         raise ValueError(f"operand {position} is not a rectangular array: {error}") from None
+    if array.dtype == object:  # NumPy takes a sparse matrix, or None, for a scalar
+        _canonical(array.dtype, position)
     if type(x) in _PYTHON_SCALARS:
         narrow(array, position)
         return x, ((), (array.dtype, True))
@@ -100,6 +113,28 @@ def _canonical(dtype: Any, position: int) -> np.dtype:
             f"operand {position} has dtype {dtype}. Pass a dense array of numbers of up to 64 bits."
         )
     return np.dtype(jax.dtypes.canonicalize_dtype(native))
+
+
+def check_range(arrays: Sequence[Any], algebra: Algebra) -> None:
+    """Refuse a finite integer that JAX's promotion would turn into an infinity, or into 0."""
+    dtype = algebra.dtypes[0]
+    if dtype.kind not in "iu" or algebra.semiring.lift or not algebra.extended[0]:
+        return
+    for position, x in enumerate(arrays):
+        if type(x) is int:
+            least = most = x
+        elif isinstance(x, np.ndarray) and x.dtype.kind == "u" and x.itemsize >= dtype.itemsize:
+            if dtype.kind == "u":
+                continue
+            top = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype)).max
+            least, most = 0, int(x.max(initial=0, where=x != top))
+        else:
+            continue
+        if least < np.iinfo(dtype).min or most > np.iinfo(dtype).max:
+            raise ValueError(
+                f"operand {position} holds {most}, which does not fit in {dtype}, to which the "
+                "operands are promoted. Convert them to a dtype that holds it."
+            )
 
 
 def for_transfer(arrays: list[Any], may_pack: bool) -> Any:

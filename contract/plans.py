@@ -140,6 +140,7 @@ class Plan:
 
             self._compiled[job] = jax.jit(semiring_einsum)
         try:
+            intake.check_range(arrays, self.contraction.algebra)
             given = intake.for_transfer(arrays, self._may_pack)
         except (TypeError, ValueError):
             with naming(self.request.subscripts):

@@ -137,7 +137,18 @@ class Algebra:
         """`mul` entry by entry. Integers saturate; floats may give NaN for zero times infinity."""
         if self.saturates:
             return (elements.saturating_add(a[0], b[0], self.zero[0]),)
-        return self.multiplier(*a, *b, *captured[len(self.adder.captured) :])
+        product = self.multiplier(*a, *b, *captured[len(self.adder.captured) :])
+        if self._has_stand_in_zero:
+            (zero,) = self.zero
+            return (jnp.where((a[0] == zero) | (b[0] == zero), zero, product[0]),)
+        return product
+
+    @functools.cached_property
+    def _has_stand_in_zero(self) -> bool:
+        """Whether zero is an integer's extreme that `mul` would take for a number, and wrap."""
+        if self.semiring.parts or not is_integer(self.dtypes[0]):
+            return False
+        return self.extended[0] and not self.is_lattice
 
     @functools.cached_property
     def annihilates(self) -> bool:

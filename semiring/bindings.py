@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 _SMALL = 64
-"""Larger containers and arrays are known by their identity alone."""
+"""Larger containers are known by their identity alone."""
+_SMALL_BYTES = 1 << 16
+"""And so are larger arrays."""
 _LIBRARIES = ("jax", "numpy", "semiring")
 _NUMBERS = (bool, int, float, complex, np.number)
 
@@ -56,27 +58,60 @@ def bindings(*functions: Any) -> Hashable:
 def _contents(value: Any, names: tuple[str, ...]) -> tuple[Any, Iterable[Any]]:
     """A key for `value` itself, and what it refers to. Code that uses `names` reached it."""
     if isinstance(value, types.FunctionType) and not is_library(value):
-        names = _names(value.__code__)
-        scope = value.__globals__
-        inner = [*_cells(value), value.__defaults__, value.__kwdefaults__]
-        inner += [scope[name] for name in names if name in scope]
-        return (_Same(value.__code__), _Same(scope)), [(x, names) for x in inner]
+        names = _reach(value)
+        own = _Same(value.__code__), _Same(value.__globals__)
+        return own, [(x, names) for x in _variables(value)]
     if isinstance(value, functools.partial):
         return type(value), [(x, names) for x in (value.func, value.args, value.keywords)]
     if isinstance(value, types.MethodType):
-        names = _names(value.__func__.__code__) if hasattr(value.__func__, "__code__") else ()
-        return type(value), [(value.__func__, ()), (value.__self__, names)]
-    if type(value) in (tuple, list, dict) and len(value) <= _SMALL:
-        items = itertools.chain(*value.items()) if isinstance(value, dict) else value
+        return type(value), [(value.__func__, ()), (value.__self__, _reach(value.__func__))]
+    if isinstance(value, tuple | list | dict) and len(value) <= _SMALL:
+        items = [*itertools.chain(*value.items())] if isinstance(value, dict) else [*value]
+        if type(value) not in (tuple, list, dict):
+            items += _attributes(value, names)[0]
         return (type(value), len(value)), [(x, names) for x in items]
-    if isinstance(value, np.ndarray) and value.size <= _SMALL:
+    if isinstance(value, np.ndarray) and value.nbytes <= _SMALL_BYTES:
         return (value.dtype, value.shape, value.tobytes()), ()
-    if is_library(value) or not hasattr(value, "__dict__"):
+    if is_library(value) or isinstance(value, str | None):
         return _Same(value), ()
-    inner = [vars(value)[name] for name in names if name in vars(value)]
-    if isinstance(call := vars(type(value)).get("__call__"), types.FunctionType):
-        inner += [call, *[vars(value).get(name) for name in _names(call.__code__)]]
+    inner, names = _attributes(value, names)
     return _Same(value), [(x, names) for x in inner]
+
+
+def _attributes(value: Any, names: tuple[str, ...]) -> tuple[list[Any], tuple[str, ...]]:
+    """Those with these names, those that methods and properties then read, and all the names."""
+    classes = (value if isinstance(value, type) else type(value)).__mro__[:-1]
+    scopes = [getattr(value, "__dict__", {}), *map(vars, classes)]
+    found, pending = [], [*names, "__call__"]
+    for name in pending:
+        for x in (scope[name] for scope in scopes if name in scope):
+            if isinstance(x, types.MemberDescriptorType):  # a slot
+                x = getattr(value, name, None)
+            elif isinstance(x, property):
+                x = x.fget
+            elif isinstance(x, staticmethod | classmethod):
+                x = x.__func__
+            found.append(x)
+            pending += [each for each in _reach(x) if each not in pending]
+    return found, tuple(sorted(set(pending)))
+
+
+def _variables(function: types.FunctionType) -> list[Any]:
+    scope = function.__globals__
+    inner = [*_cells(function), function.__defaults__, function.__kwdefaults__]
+    return inner + [scope[name] for name in _names(function.__code__) if name in scope]
+
+
+def _reach(function: Any) -> tuple[str, ...]:
+    """The names used by a user's function, and by those to which it may pass an object."""
+    functions = [function]
+    names: list[str] = []
+    for each in functions:
+        if isinstance(each, types.FunctionType) and not is_library(each):
+            names += _names(each.__code__)
+            called = (x for x in _variables(each) if isinstance(x, types.FunctionType))
+            functions += [x for x in called if x not in functions]
+    return tuple(dict.fromkeys(names))
 
 
 def is_library(value: Any) -> bool:

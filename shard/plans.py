@@ -138,6 +138,7 @@ class ShardedPlan:
 
             self._compiled[job] = jax.jit(sharded_einsum)
         with naming(self.whole.request.subscripts):
+            intake.check_range(arrays, self.whole.contraction.algebra)
             narrowed = [intake.narrow(x, position) for position, x in enumerate(arrays)]
         with meshes.entered(self.mesh):
             given = [

@@ -63,6 +63,7 @@ def chain(
         _check_shapes(*shapes)
         lengths = _accept_lengths(lengths, shapes[2][-2])
         batch = _batch(*shapes, np.shape(lengths))
+        operands.check_range(given, algebra)
         given = operands.for_transfer(given, False)
     routine = Chain(algebra, current_backend(), Wanted.PATH if return_path else Wanted.VALUE)
     return _chain(routine, batch, given, lengths, captured)

@@ -98,3 +98,17 @@ def test_a_plan_says_why_it_takes_the_plain_lowering():
     assert plan.steps[0].kernel == "plain XLA" and "atan2" in plan.steps[0].reason
     assert "atan2" in str(plan)
     np.testing.assert_allclose(plan(A, A), np.full((2, 2), np.pi / 4))
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [(np.int8(-100), 200), (np.uint8(2), -1), (np.int32(-2e9), np.uint32(3e9))],
+)
+def test_an_integer_that_promotion_would_change_is_refused(a, b):
+    with pytest.raises(ValueError, match=f"operand 1 holds {b}, which does not fit"):
+        contract.einsum(",->", a, b, semiring="min_plus")
+
+
+def test_what_is_no_array_is_not_called_a_scalar():
+    with pytest.raises(TypeError, match="Pass a dense array"):
+        contract.matmul(None, A.T, semiring="max_plus")

@@ -88,6 +88,15 @@ def test_nan_survives_a_long_reduction(lowering):
     assert np.isnan(contract.einsum("i->", x, semiring="max_plus"))
 
 
+@pytest.mark.parametrize("n", [2, 70])
+@pytest.mark.parametrize(("mul", "least"), [(jnp.multiply, 6), (lambda a, b: a + b + a * b, 11)])
+def test_an_integer_infinity_annihilates_under_any_mul(mul, least, n):
+    ring = Semiring("mine", add=jnp.minimum, mul=mul, zero=np.inf, one=1)
+    a = np.full((n, n), np.iinfo(np.int32).max, np.int32)
+    a[:, 1] = 2
+    assert (contract.matmul(a, np.full((n, n), 3), semiring=ring) == least).all()
+
+
 @pytest.mark.parametrize(
     ("name", "equation", "operands", "expected"),
     [
@@ -253,3 +262,9 @@ def test_a_very_long_sum_keeps_its_digits(lowering, equation, shapes):
         spiked = [x.copy() for x in operands]
         spiked[0].flat[position] = 99
         assert contract.einsum(equation, *spiked, semiring="max_plus").max() > 90
+
+
+def test_a_tiny_weight_is_true():
+    tiny = np.array([[0, 1e-50], [0, 0]])
+    assert contract.einsum("ij,->", tiny, 1e-300, semiring="boolean")
+    assert contract.closure(tiny, semiring="boolean").tolist() == [[True, True], [False, True]]

@@ -146,3 +146,41 @@ def test_a_cache_key_changes_with_whatever_a_function_reads():
     assert before == list(map(bindings, functions))
     number = box.t[0] = array[1] = scale.by = 2.0
     assert all(old != bindings(function) for old, function in zip(before, functions))
+
+
+def test_a_key_follows_attributes_wherever_they_are_kept():
+    class Settings:
+        __slots__ = ("own",)
+        shared = 1.0
+
+        @property
+        def derived(self):
+            return self.own
+
+        def helper(self):
+            return self.own
+
+        def method(self):
+            return self.helper()
+
+    class Options(dict):
+        pass
+
+    def read(given):
+        return given.own
+
+    settings, options, table = Settings(), Options(t=1.0), np.ones(256)
+    settings.own = 1.0
+    functions = [
+        lambda: settings.shared,
+        lambda: settings.own,
+        lambda: settings.derived,
+        settings.method,
+        lambda: read(settings),
+        lambda: options["t"],
+        lambda: table[3],
+    ]
+    before = list(map(bindings, functions))
+    assert before == list(map(bindings, functions))
+    Settings.shared = settings.own = options["t"] = table[3] = 2.0
+    assert all(old != bindings(function) for old, function in zip(before, functions))
