@@ -16,7 +16,6 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from contract.dot import dot
 from contract.interpreter import arranged, interpret, own_index
 from contract.plain import run_plain
 from contract.primitive import fold_p, run
@@ -26,6 +25,7 @@ from contract.reducers.logsum import LogSum, peak_reducer
 from contract.reducers.product import Summation
 from contract.reducers.selection import Selection
 from contract.reducers.slope import Exponential, Slope, Summand, Winning
+from contract.reducers.weights import Weighted
 from semiring.elements import is_float
 
 _MASKED_DEPTH = 48
@@ -112,7 +112,7 @@ def _fold_jvp(site: _Site, tangents: Tangents) -> tuple[list[Any], Tangents]:
     if isinstance(reducer, LogSum):
         return _log_jvp(site, reducer, tangents)
     results = run(site.program, site.arrays)
-    if isinstance(reducer, Summation | Slope) and is_float(reducer.results[0]):
+    if isinstance(reducer, Summation | Slope | Weighted) and is_float(reducer.results[0]):
         return results, [_weighted_sums(site, reducer, site.inputs, tangents)]
 
     def plainly(arrays: list[Any]) -> list[Any]:
@@ -163,7 +163,7 @@ def _weighted_sums(site: _Site, base: Summand, inputs: list[Labelled], tangents:
         if tangent is None:
             continue
         tangent = tangent.astype(base.results[0])
-        if isinstance(base, Slope) and position == len(inputs) - 1:
+        if isinstance(base, Slope | Weighted) and position == len(inputs) - 1:
             terms += site.run(base, [*inputs[:-1], (tangent, labels)])
             continue
         if not labels:  # spread over the outputs, its transpose is still a matrix product
@@ -184,26 +184,24 @@ def _log_jvp(site: _Site, reducer: LogSum, tangents: Tangents) -> tuple[list[Any
 
     hard = peak < np.inf
     inputs = [*site.inputs, (peak, kept), *[(hard, kept)] * mixed]
-    total = _weighted_sums(site, Exponential(reducer, mixed), inputs, tangents)
+    total = jnp.where(hard, inverse, 0) * _weighted_sums(
+        site, Exponential(reducer, mixed), inputs, tangents
+    )
     if mixed:
-        total += jnp.where(hard, 0, _product_form_tangent(site, reducer, tangents))
-    return results[: len(reducer.results)], [inverse * total]
+        factors = [(_scaled(site, reducer, *operand), operand[1]) for operand in site.inputs]
+        factors.append((jnp.where(hard, 0, inverse), kept))
+        for tangent, (_, labels) in zip(tangents, site.inputs):
+            if tangent is not None:
+                total += site.run(Weighted(value.dtype), [*factors, (tangent, labels)])[0]
+    return results[: len(reducer.results)], [total]
 
 
-def _product_form_tangent(site: _Site, reducer: LogSum, tangents: Tangents) -> Any:
-    def scaled(x: Any, labels: Labels) -> Any:
-        free = tuple(label for label in labels if label in site.fold.kept)
-        (peak,) = site.run(peak_reducer(reducer.algebra), [(lax.stop_gradient(x), labels)], free)
-        peak = jnp.expand_dims(peak, [i for i, label in enumerate(labels) if label not in free])
-        return jnp.exp(jnp.where(jnp.isfinite(peak), x - peak, -np.inf))
-
-    def product(arrays: list[Any]) -> Any:
-        (a, left), (b, right) = zip(arrays, (view.labels for view in site.fold.inputs))
-        return dot(
-            scaled(a, left), left, scaled(b, right), right, site.fold.kept, lax.Precision.HIGHEST
-        )
-
-    return _through(product, site.arrays, tangents)[1]
+def _scaled(site: _Site, reducer: LogSum, x: Any, labels: Labels) -> Any:
+    """An operand's exponentials, with the peak of each row or column taken out."""
+    free = tuple(label for label in labels if label in site.fold.kept)
+    (peak,) = site.run(peak_reducer(reducer.algebra), [(lax.stop_gradient(x), labels)], free)
+    peak = jnp.expand_dims(peak, [i for i, label in enumerate(labels) if label not in free])
+    return jnp.exp(jnp.where(jnp.isfinite(peak), x - peak, -np.inf))
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, program: Program) -> list[Any]:

@@ -231,3 +231,15 @@ def test_an_export_needs_no_kernel(platform):
     assert "custom_call" not in exported.mlir_module()
     if platform == "cpu":
         assert_close(exported.call(a, b), function(a, b), 1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e36])
+def test_log_derivatives_take_tangents_of_any_scale(lowering, scale):
+    a, b = np.full((16, 16), 3, np.float32), np.zeros((16, 16), np.float32)
+    a[:, 0], b[1] = 47, 44  # far below the two peaks together, yet still on the product form
+    direction = np.zeros((16, 16), np.float32)
+    direction[0, 0] = scale
+    gradient = jax.vjp(lambda a: ours("log")(a, b), a)[1](direction)[0]
+    assert_close(np.asarray(gradient[0, :3], float) / scale, np.array([0.5, 0.5, 0]), 1e-5)
+    tangent = jax.jvp(lambda a: ours("log")(a, b), (a,), (direction,))[1]
+    assert_close(np.asarray(tangent[0], float) / scale, np.full(16, 0.5), 1e-5)
