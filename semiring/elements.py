@@ -62,6 +62,8 @@ def held(value: Any, dtype: np.dtype, *, bounded: bool = False) -> Any | None:
 def convert(x: Any, dtype: np.dtype, *, extended: bool) -> jax.Array:
     """`x` in `dtype`. If `extended`, infinities stay infinite and narrowing saturates."""
     x = jnp.asarray(x)
+    if dtype.kind == "b" and x.dtype.kind == "c":  # a cast would drop the imaginary part
+        return x != 0
     if x.dtype == dtype or not extended or not is_integer(x.dtype):
         return jax.lax.convert_element_type(x, dtype)
     bottom, top = lowest(x.dtype), highest(x.dtype)

@@ -78,7 +78,11 @@ def einsum(name, equation, *operands, dtype=None):
     add, _, zero = RINGS[name]
     product, poisoned = terms(name, equation, operands)
     with np.errstate(all="ignore"):
-        result = np.asarray(add.reduce(product, axis=-1, initial=zero))
+        if name == "log":  # a chain of logaddexp would round more than the product does
+            shift = np.nan_to_num(product.max(-1, initial=-INF), posinf=0, neginf=0)
+            result = np.asarray(shift + np.log(np.exp(product - shift[..., None]).sum(-1)))
+        else:
+            result = np.asarray(add.reduce(product, axis=-1, initial=zero))
         result = np.where(poisoned, np.nan, result) if poisoned.any() else result
         if dtype is not None and np.dtype(dtype).kind in "iu" and name in TROPICAL:
             limits = np.iinfo(dtype)

@@ -124,20 +124,30 @@ class _Dense:
                 start = self.pruner.attempt(starts, first, terms).select(terms, 0)
             # The last chunk has one pass at least, even of no terms, which writes the results.
             is_last = first + terms >= depth
+            # A later chunk may be pruned, which reads the states of all the padded columns.
+            width = self.tile.shape[1]
+            tiled = (block.columns + (width - 1)) // width * width
+            columns = is_last.select(tiled, block.padded_columns)
             with function.loop(
                 start, is_last.select(terms.max(start + 1), terms), self.panel_depth
             ) as k:
                 length = (terms - k).min(self.panel_depth)
-                self._pass(starts, first, k, length, is_last & (k + length >= terms))
+                self._pass(starts, first, k, length, columns, is_last & (k + length >= terms))
 
     def _pass(
-        self, starts: list[Pointer], chunk: Value, k: Value, terms: Value, writes: Value
+        self,
+        starts: list[Pointer],
+        chunk: Value,
+        k: Value,
+        terms: Value,
+        columns: Value,
+        writes: Value,
     ) -> None:
         """Absorb `terms` terms, from term `k` of the chunk on."""
         block, function, lanes = self.block, self.function, self.tile.lanes
         height, width = self.tile.shape
         is_busy = (terms > 0) | (chunk + k).equals(0)
-        columns = is_busy.select((block.columns + (width - 1)) // width * width, 0)
+        columns = is_busy.select(columns, 0)
         # A few terms at a time across all columns, so that rows of the source are read in runs.
         with function.loop(0, terms, _BAND) as band, function.loop(0, columns, lanes) as column:
             to = (column - column % width) * terms + column % width + band * width

@@ -1,5 +1,6 @@
 """Pruning keeps every bit and every winner, even on data that is meant to defeat it."""
 
+import ctypes
 import dataclasses
 
 import jax
@@ -11,12 +12,22 @@ import contract
 from contract.kernels import bounds, host, matrices
 
 M, K, N = 259, 2003, 267
+M_PERTURB = -6
 
 
 @pytest.fixture(autouse=True)
 def whole_blocks(monkeypatch):
     """Small blocks are left to the dense nest, so the blocks must not shrink with more cores."""
     monkeypatch.setattr(matrices, "THREADS", 1)
+
+
+@pytest.fixture(autouse=True)
+def dirty_memory():
+    """Have glibc fill what it hands out with NaN, so that reading it unwritten shows."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+    mallopt(M_PERTURB, 0x100)
+    yield
+    mallopt(M_PERTURB, 0)
 
 
 def scores(kind, random):
@@ -56,6 +67,10 @@ def scores(kind, random):
             np.where(late, 9, a),
             np.where(late[:, None], sprinkle(b, 0.02, 50), b),
         ),
+        "hopeless early": lambda: (
+            np.where(late, a, 0),
+            np.where(late[:, None], b, -np.abs(b) * 9),
+        ),
         "hopeless rows": lambda: (np.where(np.arange(M)[:, None] > 8, 0, a), b),
     }[kind]()
 
@@ -63,7 +78,7 @@ def scores(kind, random):
 KINDS = [
     *("normal", "constant", "ties", "ties at zero", "rising", "opposed", "offsets"),
     *("offsets that round", "offsets that cancel", "euclidean", "sparse", "masked", "infinite"),
-    *("late nan", "hopeless late", "hopeless rows"),
+    *("late nan", "hopeless early", "hopeless late", "hopeless rows"),
 ]
 
 

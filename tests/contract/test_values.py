@@ -183,6 +183,7 @@ def test_half_floats_accumulate_in_float32(lowering, dtype):
         ("log", np.int8([127]), np.int8([1]), np.float32(128)),
         ("max_times", np.int32([70000]), np.int32([65536]), np.float32(70000 * 65536)),
         ("boolean", [0.0, -2.5], [7, 3], np.True_),
+        ("boolean", [1j, 0], [2j, 1], np.True_),
         ("xor_and", [2, 4, 1], [2, 1, 0], np.False_),
         ("plus_times", np.int8([100, 100]), np.int8([2, 1]), np.int8(44)),
         ("plus_times", [1j, 2], [1j, 1j], np.complex64(-1 + 2j)),
