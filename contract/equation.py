@@ -77,6 +77,9 @@ def resolve(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation:
         raise ValueError(
             f"there are labels for {len(subscripts.inputs)} operands, but {len(shapes)} were given."
         )
+    for operand, shape in enumerate(shapes):
+        if not all(isinstance(size, int) for size in shape):
+            raise TypeError(f"operand {operand} has shape {shape}, and a plan needs known sizes.")
     spare = [_spare_axes(i, *pair) for i, pair in enumerate(zip(subscripts.inputs, shapes))]
     dots = [f"...{i}" for i in range(max(spare))]
     terms = [_expand(term, dots[len(dots) - n :]) for term, n in zip(subscripts.inputs, spare)]
@@ -127,7 +130,8 @@ def _spare_axes(operand: int, term: Term, shape: Shape) -> int:
     if spare < 0 or (spare and not ellipses):
         raise ValueError(
             f"operand {operand} has {len(shape)} axes (shape {shape}) but {len(term) - ellipses} "
-            'labels. Give each axis a label, or cover the rest with "...".'
+            'labels. Give each axis a label, or cover the rest with "...". In a string, a label '
+            'is one letter; for longer names write einsum(a, ["batch", "in"], ...).'
         )
     return spare
 

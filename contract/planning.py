@@ -21,6 +21,7 @@ from contract.tiles.limits import Limit, frozen_tile
 from semiring.algebra import specialise, state_of
 from semiring.definition import Semiring
 from semiring.elements import Parts
+from semiring.recognition import Known
 
 
 class Request(NamedTuple):
@@ -76,6 +77,11 @@ def design(request: Request) -> tuple[Equation, Contraction, Parts]:
     equation = resolve(request.subscripts, [shape for shape, _ in request.forms])
     ring = request.semiring
     algebra, captured = specialise(ring, intake.promote(request.forms, ring))
+    if algebra.known_mul is Known.PLUS and algebra.selects and algebra.zero[0] == 0:
+        raise ValueError(
+            f'semiring "{ring.name}" has zero=0, but 0 is the one of a mul that adds. Its zero is '
+            "-inf if add is max, and inf if add is min."
+        )
     sizes = tuple(max(size, 1) for size in equation.sizes)
 
     def order(inputs: tuple[Labels, ...]) -> Sequence[tuple[int, int]]:

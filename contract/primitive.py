@@ -51,6 +51,8 @@ def _shapes(*avals: Any, program: Program) -> list[Any]:
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, program: Program) -> Any:
     arrays = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
     size = next(len(x) for x, axis in zip(arrays, axes) if axis is not None)
+    if not isinstance(size, int):
+        raise TypeError(f"a contraction is mapped over {size} items, and a plan needs known sizes.")
     program, mapped = program.batched([axis is not None for axis in axes], size)
     if size == 0:
         results = [jnp.zeros(*program.buffers[i]) for i in program.results]

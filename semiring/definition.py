@@ -107,6 +107,13 @@ class Semiring:
         given = self.add, self.mul, self.lift, self.star
         return tuple(f for f in given if f is not None and not is_library(f))
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A built-in is pickled by name, since `jax.numpy`'s functions cannot be."""
+        from semiring.registry import BUILT_IN, get  # that module needs this class first
+
+        is_built_in = BUILT_IN.get(self.name) is self
+        return (get, (self.name,)) if is_built_in else super().__reduce_ex__(protocol)
+
     @functools.cached_property
     def parts(self) -> int | None:
         """The length of an element, or None where elements are scalars."""

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 # Text takes the page's own colour, and a translucent grey shows on light and dark themes alike.
-_CELL = "text-align:left;padding:2px 12px 2px 0;color:inherit;background:none;border:none"
+_CELL = (
+    "text-align:left;white-space:nowrap;padding:2px 12px 2px 0;"
+    "color:inherit;background:none;border:none"
+)
 _STYLES = {
     "th": f"{_CELL};border-bottom:1px solid rgba(128,128,128,0.8)",
     "td": f"{_CELL};border-bottom:1px solid rgba(128,128,128,0.25);font-family:monospace",
@@ -20,7 +23,8 @@ def html_table(summary_lines: Iterable[str], rows: Sequence[Sequence[str]]) -> s
         for i, line in enumerate(summary_lines)
     ]
     return (
-        f'<div>{"".join(lines)}<table style="border-collapse:collapse;margin:4px 0">'
+        f'<div style="overflow-x:auto">{"".join(lines)}'
+        f'<table style="border-collapse:collapse;margin:4px 0">'
         f"<thead>{_rows('th', rows[:1])}</thead><tbody>{_rows('td', rows[1:])}</tbody>"
         "</table></div>"
     )

@@ -124,4 +124,4 @@ class MinFill(PathOptimizer):
 
 
 def _describe(best: Tree) -> str:
-    return f"the best order would run for about {best.cost / 1e9:.2g} s"
+    return f"the best order would run for about {float(f'{best.cost / 1e9:.2g}'):g} s"

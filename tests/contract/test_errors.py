@@ -1,14 +1,17 @@
 """Bad input is refused by name, and plans say what they do."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import contract
-from semiring import Semiring
+from semiring import MAX_PLUS, Semiring
 
 A = np.ones((2, 3), np.float32)
+SWAPPED = Semiring("swapped", add=jnp.maximum, mul=jnp.add, zero=0, one=-np.inf)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +45,9 @@ A = np.ones((2, 3), np.float32)
         (("i,i", [1], np.int64([2**63 - 1])), "min_plus", ValueError, "operand 1.*jax_enable_x64"),
         (("i", [1e300]), "log", ValueError, "operand 0.*jax_enable_x64"),
         ((",", 1, 2**40), "min_plus", ValueError, "operand 1.*jax_enable_x64"),
+        (("i", [1], "log"), "log", TypeError, "operand 1 is 'log'.*semiring="),
+        (("batch in -> batch", A), "log", ValueError, "a label is one letter"),
+        (("i", [-1.0]), SWAPPED, ValueError, "has zero=0"),
         (("i", [1]), "maxplus", ValueError, "unknown semiring.*max_plus"),
     ],
 )
@@ -112,3 +118,15 @@ def test_an_integer_that_promotion_would_change_is_refused(a, b):
 def test_what_is_no_array_is_not_called_a_scalar():
     with pytest.raises(TypeError, match="Pass a dense array"):
         contract.matmul(None, A.T, semiring="max_plus")
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.vmap])
+def test_symbolic_shapes_are_refused(wrap):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), "float32")
+    total = wrap(lambda x: contract.einsum("...i->...", x, semiring="max_plus"))
+    with pytest.raises(TypeError, match="needs known sizes"):
+        jax.export.export(jax.jit(total))(x)
+
+
+def test_a_built_in_semiring_survives_pickling():
+    assert pickle.loads(pickle.dumps(MAX_PLUS)) is MAX_PLUS
