@@ -1,5 +1,6 @@
 """Tropical matrix products beside tropical-gemm, with `jnp.dot` for scale."""
 
+import compileall
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import numpy as np
 import tropical_gemm
 
 import contract
+import semiring
 from benchmarks.timing import Case
 
 _FIRST_CALL = """
@@ -79,6 +81,8 @@ def _beside_einsum(name: str, n: int) -> Case:
 
 
 def _start_up() -> str:
+    for package in contract, semiring:  # as an installer does
+        compileall.compile_dir(package.__path__[0], quiet=1)
     return subprocess.check_output([sys.executable, "-c", _FIRST_CALL], text=True).strip()
 
 

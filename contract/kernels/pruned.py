@@ -278,8 +278,8 @@ class Pruner:
         # The next row's states and seeds, and the entries for the scan, are far out in the cache.
         line = 64 // self.dtype.itemsize
         for ahead in self.saved[0] + (at + self.state_pitch), self.seed_values + (row + 1) * GRAIN:
-            for j in range(0, GRAIN, line):
-                (ahead + j).prefetch()
+            for start in range(0, GRAIN, line):
+                (ahead + start).prefetch()
         with function.loop(row * GRAIN, row * GRAIN + self.seed_counts[row]) as slot:
             (entries + (slot - row * GRAIN) * line).prefetch()
             absorb(self.seed_terms[slot].resize(I64), self.seed_values[slot])
@@ -292,8 +292,8 @@ class Pruner:
             with function.loop(0, count) as i:
                 k = self.survivors[i].resize(I64)
                 ahead = panel + self.survivors[i + 6].resize(I64) * self.width
-                for j in range(0, self.width, 64 // self.dtype.itemsize):
-                    (ahead + j).prefetch()
+                for start in range(0, self.width, line):
+                    (ahead + start).prefetch()
                 absorb(k, entries[k])
             for pointer, result in zip(saved, results.get()):
                 pointer.store(result)
