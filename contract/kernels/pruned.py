@@ -126,11 +126,11 @@ class Pruner:
         block, function = self.block, self.function
         # A term that survives takes over twice the dense nest's time, or less with an index. At a
         # glance the copies are still to be made, and they weigh more in a smaller block.
-        most, copies = (60, 1200) if self.indexed else (42, 2500)
+        most, copies = (63, 1200) if self.indexed else (46, 2000)
         overhead = (
             function.constant(copies) // block.rows + function.constant(copies) // block.columns
         )
-        percent = (function.constant(most) - is_glance.select(overhead, 5)).max(2)
+        percent = (function.constant(most) - is_glance.select(overhead, 8)).max(2)
         samples = is_glance.select(rows, (rows + (_SAMPLE - 1)) // _SAMPLE)
         budget = function.variable(samples * (columns // self.width) * self.depth * percent // 100)
         with function.loop(0, 2) as phase:
