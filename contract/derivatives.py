@@ -26,6 +26,7 @@ from contract.reducers.product import Summation
 from contract.reducers.selection import Selection
 from contract.reducers.slope import Exponential, Slope, Summand, Winning
 from contract.reducers.weights import Weighted
+from contract.rules import with_zeros
 from semiring.elements import is_float
 
 _MASKED_DEPTH = 48
@@ -75,10 +76,7 @@ def _jvp(primals: Sequence[Any], given: Sequence[Any], *, program: Program) -> A
 
         results, slopes = _through(lambda xs: interpret(program, xs, one_by_one), primals, tangents)
     slopes = [*slopes, *[None] * (len(results) - len(slopes))]
-    return results, [
-        ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None or t.dtype == jax.dtypes.float0 else t
-        for x, t in zip(results, slopes)
-    ]
+    return results, with_zeros(results, slopes)
 
 
 def _is_one_fold(program: Program) -> bool:

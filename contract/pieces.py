@@ -18,13 +18,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
 
 from contract.kernels import launch
 from contract.lowering import lower_function
 from contract.primitive import run, vary_alike
-from contract.program import Draft, Fold, Program
+from contract.program import Buffer, Draft, Fold, Program
 from contract.reducers.base import Reducer
+from contract.rules import typed_like
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
 
@@ -101,10 +101,8 @@ def _program(
 
 
 def _avals(*avals: Any, shapes: Shapes, leading: tuple[int, ...], joins: bool, **_: Any) -> Any:
-    model = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
-    types = {"sharding": model.sharding.update(spec=PartitionSpec()), "manual_axis_type": model.mat}
     results = [(sum(map(math.prod, shapes)),)] if joins else shapes
-    return [jax.core.ShapedArray((*leading, *shape), model.dtype, **types) for shape in results]
+    return typed_like(avals, [Buffer((*leading, *shape), avals[0].dtype) for shape in results])
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from contract import operands as intake
 from contract.contraction import Contraction
 from contract.equation import Equation, resolve
-from contract.errors import PlanError
+from contract.errors import prefixed
 from contract.kernels.host import current_backend
 from contract.operands import Form
 from contract.order import find_order
@@ -61,15 +61,11 @@ def _frozen(value: Any) -> Hashable:
     return _frozen(value.tolist()) if hasattr(value, "tolist") else value
 
 
-@contextlib.contextmanager
-def naming(subscripts: Subscripts, caller: str = "einsum") -> Iterator[None]:
-    """Put the equation in front of the short errors that inner code raises."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if type(error) in (TypeError, ValueError, PlanError) and error.args:
-            error.args = (f'{caller} "{subscripts}": {error.args[0]}', *error.args[1:])
-        raise
+def naming(
+    subscripts: Subscripts, caller: str = "einsum"
+) -> contextlib.AbstractContextManager[None]:
+    """Put the equation in front of errors."""
+    return prefixed(lambda: f'{caller} "{subscripts}"')
 
 
 def design(request: Request) -> tuple[Equation, Contraction, Parts]:

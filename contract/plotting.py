@@ -21,7 +21,7 @@ def draw(plan: Plan, axes: Any = None) -> Any:
         from matplotlib import pyplot, ticker
     except ImportError as error:
         raise ImportError(
-            'Plan.plot needs matplotlib: pip install "semiring-jax[plot]".'
+            "Plan.plot needs matplotlib: pip install matplotlib, or the plot extra."
         ) from error
     if axes is None:
         figure, axes = pyplot.subplots(2, sharex=True, figsize=(8, 5), layout="constrained")

@@ -12,7 +12,7 @@ from contract.steps import Step
 from contract.subscripts import spell
 from contract.tiles.limits import blocks as count_blocks
 from contract.tiles.tiling import Tiling, operations
-from semiring.display import html_table
+from semiring.display import html_table, text_table
 
 if TYPE_CHECKING:
     from contract.plans import Plan
@@ -111,12 +111,7 @@ def _shortened(equation: str) -> str:
 
 
 def text(plan: Plan) -> str:
-    rows = table(plan)
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = [
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows
-    ]
-    return "\n".join([*summary(plan), *lines, *_left_out(plan)])
+    return "\n".join([*summary(plan), *text_table(table(plan)), *_left_out(plan)])
 
 
 def html(plan: Plan) -> str:

@@ -136,7 +136,7 @@ class Semiring:
 def _spell(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"({', '.join(map(_spell, value))})"
-    return getattr(value, "__name__", None) or str(value)
+    return getattr(value, "__name__", "").lstrip("_") or str(value)
 
 
 def _on_some_dtype(function: Callable[[np.dtype], Any]) -> Any:

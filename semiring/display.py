@@ -1,4 +1,4 @@
-"""HTML for notebooks."""
+"""Tables, as text and as HTML for notebooks."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ _STYLES = {
     "th": f"{_CELL};border-bottom:1px solid rgba(128,128,128,0.8)",
     "td": f"{_CELL};border-bottom:1px solid rgba(128,128,128,0.25);font-family:monospace",
 }
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The rows as lines, with their columns aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def html_table(summary_lines: Iterable[str], rows: Sequence[Sequence[str]]) -> str:

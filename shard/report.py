@@ -9,7 +9,7 @@ from contract.equation import Equation
 from contract.explicit import Axes
 from contract.figures import count
 from contract.subscripts import Name
-from semiring.display import html_table
+from semiring.display import html_table, text_table
 from shard.layout import Layout
 
 if TYPE_CHECKING:
@@ -82,10 +82,9 @@ def _table(plan: ShardedPlan) -> list[tuple[str, ...]]:
 
 
 def text(plan: ShardedPlan) -> str:
-    rows = _table(plan)
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*_summary(plan), *lines, "", f"On each device: {plan.local}"])
+    return "\n".join(
+        [*_summary(plan), *text_table(_table(plan)), "", f"On each device: {plan.local}"]
+    )
 
 
 def html(plan: ShardedPlan) -> str:

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
 
+from contract.errors import prefixed
 from contract.explicit import auto_region
 
 
-@contextlib.contextmanager
-def naming(call: str) -> Iterator[None]:
+def naming(call: str) -> contextlib.AbstractContextManager[None]:
     """Say in which call an argument was refused."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if type(error) in (TypeError, ValueError):
-            error.args = (f"{call}: {error}",)
-        raise
+    return prefixed(lambda: call)
 
 
 def check_square(shape: tuple[int, ...]) -> None:

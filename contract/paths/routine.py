@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import abc
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
 
 from contract.kernels import host, loading, runtime
 from contract.kernels.costs import Recipe
@@ -19,11 +16,13 @@ from contract.kernels.launch import Call
 from contract.lowering import lower_function
 from contract.primitive import vary_alike
 from contract.program import Buffer
+from contract.rules import define, with_zeros
 
 Shapes = Sequence[tuple[int, ...]]
 
-routine_p = Primitive("semiring_routine")
-routine_p.multiple_results = True
+routine_p = define(
+    "semiring_routine", "routine", lambda own, *avals: own.outputs([x.shape for x in avals])
+)
 
 
 class Routine(abc.ABC):
@@ -85,27 +84,6 @@ def unit_of(backend: str) -> host.Unit | None:
     return None if backend == "plain" or loading.failure() else host.unit_for(backend)
 
 
-@routine_p.def_impl
-def _eagerly(*arrays: Any, routine: Routine) -> Any:
-    with jax.disable_jit(False):
-        return _jitted(routine, *arrays)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _jitted(routine: Routine, *arrays: Any) -> Any:
-    return routine(*arrays)
-
-
-@routine_p.def_abstract_eval
-def _shapes(*avals: Any, routine: Routine) -> list[Any]:
-    model = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
-    sharding = model.sharding.update(spec=PartitionSpec())
-    return [
-        jax.core.ShapedArray(*buffer, sharding=sharding, manual_axis_type=model.mat)
-        for buffer in routine.outputs([aval.shape for aval in avals])
-    ]
-
-
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, routine: Routine) -> Any:
     arrays = [x[None] if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(arrays, axes)]
     size = next(len(x) for x, at in zip(arrays, axes) if at is not None)
@@ -130,10 +108,7 @@ def as_items(x: Any, batch: tuple[int, ...], rank: int) -> Any:
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, routine: Routine) -> Any:
     primals = [jnp.asarray(x) for x in primals]
     results, slopes = routine.jvp(primals, [ad.instantiate_zeros(t) for t in tangents])
-    return results, [
-        ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None or t.dtype == jax.dtypes.float0 else t
-        for x, t in zip(results, slopes)
-    ]
+    return results, with_zeros(results, slopes)
 
 
 def _lower_plain(ctx: Any, *operands: Any, routine: Routine) -> Any:
