@@ -44,16 +44,16 @@ _struct("Error_Create_Args", message=c_void_p, errc=c_int)
 _struct("Error_Destroy_Args", error=c_void_p)
 _struct("ThreadPool_Schedule_Args", ctx=c_void_p, task=c_void_p, data=c_void_p)
 _struct("ThreadPool_NumThreads_Args", ctx=c_void_p, num_threads=c_void_p)
-_API_FUNCTIONS = (
-    *("Error_Create", "Error_GetMessage", "Error_Destroy", "Handler_Register", "Stream_Get"),
-    *("Type_Register", "ExecutionContext_Get", "State_Set", "State_Get", "DeviceMemory_Allocate"),
-    *("DeviceMemory_Free", "ThreadPool_Schedule", "ThreadPool_NumThreads"),
-)
 _struct(
     "Api",
     api_version=_version,
     internal_api=c_void_p,
-    **{f"XLA_FFI_{name}": c_void_p for name in _API_FUNCTIONS},
+    XLA_FFI_Error_Create=c_void_p,
+    unused=c_void_p,  # the names of these slots differ between versions
+    XLA_FFI_Error_Destroy=c_void_p,
+    unused_too=c_void_p * 8,
+    XLA_FFI_ThreadPool_Schedule=c_void_p,
+    XLA_FFI_ThreadPool_NumThreads=c_void_p,
 )
 
 

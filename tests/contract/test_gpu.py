@@ -373,7 +373,7 @@ def test_a_plan_names_its_kernels(monkeypatch):
 def test_kernels_assemble_without_spills(tmp_path, call, ring, dtype, rows, depth, columns):
     arguments = shaped((rows, depth), (depth, columns), dtype=dtype)
     reports = assembled(tmp_path, partial(call, PRODUCT, semiring=ring), *arguments)
-    assert all(" 0 bytes spill stores" in report for report in reports)
+    assert [report for report in reports if " 0 bytes spill stores" not in report] == []
 
 
 def assembled(folder, function, *arguments):

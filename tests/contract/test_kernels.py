@@ -169,11 +169,14 @@ def test_the_ffi_structs_match_the_header(tmp_path):
         "XLA_FFI_Error_Code_RESOURCE_EXHAUSTED": ffi.RESOURCE_EXHAUSTED,
     }
     for name, struct in ffi.STRUCTS.items():
-        for field, _ in struct._fields_:
+        for field in (field for field, _ in struct._fields_ if not field.startswith("unused")):
             facts[f"offsetof(XLA_FFI_{name}, {field})"] = getattr(struct, field).offset
             facts[f"sizeof(((XLA_FFI_{name}*)0)->{field})"] = getattr(struct, field).size
     lines = [f'_Static_assert(({fact}) == {value}, "{fact}");' for fact, value in facts.items()]
-    source = "\n".join(['#include "xla/ffi/api/c_api.h"', *lines])
+    # Newer headers rename the first of the extension's parts, so its type is taken from its place.
+    member = "((XLA_FFI_Metadata_Extension*)0)->extension_base"
+    base = f"#define XLA_FFI_Extension_Base __typeof__({member})"
+    source = "\n".join(['#include "xla/ffi/api/c_api.h"', base, *lines])
     command = ["cc", "-fsyntax-only", "-x", "c", "-I", jax.ffi.include_dir(), "-"]
     done = subprocess.run(command, input=source, text=True, capture_output=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -129,6 +129,7 @@ def _fitted(job: Job, reducer: Reducer, sides: Sides, threads: Pair, cell: Pair)
         return None
     unroll = next(n for n in (8, 4, 2, 1) if n == 1 or n * outputs * needs.work <= _LOOP)
     held = outputs * needs.output + sum(n * words for n, words in zip(cell, needs.sides))
+    held += outputs * (reducer.gate is not None)  # each output's gate is found and read
     groups = [(job.extent(each), job.is_one_axis(each, job.summed)) for each in sides[1:]]
     for depth in (32, 16, 8, 4):
         tile = Tile(threads, cell, depth, min(depth, unroll))
