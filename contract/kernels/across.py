@@ -14,13 +14,20 @@ from contract.kernels.arithmetic import (
     Arithmetic,
     State,
     is_light,
-    load_state,
     reads,
-    store_state,
 )
 from contract.kernels.axes import Axes, Cursor
 from contract.kernels.builder import I64, Function, Value
-from contract.kernels.memory import CONTIGUOUS, SCATTERED, UNIFORM, Lanes, Pointer, stack
+from contract.kernels.memory import (
+    CONTIGUOUS,
+    SCATTERED,
+    UNIFORM,
+    Lanes,
+    Pointer,
+    load,
+    stack,
+    store,
+)
 from contract.reducers.base import Traced
 
 _VECTORS = 128
@@ -116,7 +123,7 @@ def build(reducer: Traced, lanes: int) -> Function:
                         state.set(arithmetic.identity(lanes))
                     otherwise()
                     for u, state in enumerate(states):
-                        state.set(load_state(saved, (v + u) * lanes, lanes))
+                        state.set(load(saved, (v + u) * lanes, lanes))
                 at = {i: [vectors[i][v + u] for u in range(unroll)] for i in absorbed}
                 with function.loop(0, length) as k:
                     loaded = {}
@@ -132,10 +139,10 @@ def build(reducer: Traced, lanes: int) -> Function:
                             (starts[view] + vectors[view][v + u]).store(result)
                     otherwise()
                     for u, state in enumerate(states):
-                        store_state(saved, (v + u) * lanes, state.get())
+                        store(saved, (v + u) * lanes, state.get())
 
         with function.loop(0, is_direct.select(0, count)) as v:
-            (results,) = finished(starts, v, [load_state(saved, v * lanes, lanes)])
+            (results,) = finished(starts, v, [load(saved, v * lanes, lanes)])
             for view, result in zip(arithmetic.outputs, results):
                 pattern[view].store(starts[view] + vectors[view][v], result)
         outer.advance()

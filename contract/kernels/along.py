@@ -6,7 +6,7 @@ from contract.kernels import axes
 from contract.kernels.across import patterns, unroll_for
 from contract.kernels.arithmetic import Arithmetic, State, reads
 from contract.kernels.axes import Axes, Cursor
-from contract.kernels.builder import I64, Function, Value
+from contract.kernels.builder import I64, Function, Value, fold_lanes
 from contract.kernels.memory import Lanes
 from contract.reducers.base import Traced
 
@@ -80,10 +80,7 @@ def build(reducer: Traced, lanes: int) -> Function:
         with function.when(whole > 0):
             for state in states[1:]:
                 states[0].set(merge(states[0].get(), state.get()))
-        total = states[0].get()
-        while (half := total[0].lanes // 2) > 0:
-            low, high = ([x.shuffle(range(at, at + half)) for x in total] for at in (0, half))
-            total = merge(low, high)
+        total = [part.lane(0) for part in fold_lanes(states[0].get(), merge)]
         results = arithmetic.finish(total, arithmetic.given(shallow))
         for view, result in zip(arithmetic.outputs, results):
             starts[view][0] = result

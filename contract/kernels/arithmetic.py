@@ -108,12 +108,3 @@ class State:
     def set(self, values: Sequence[Value]) -> None:
         for part, value in zip(self._parts, values):
             part.set(value)
-
-
-def load_state(buffers: Sequence[Pointer], at: Value, lanes: int) -> list[Value]:
-    return [(buffer + at).load(lanes) for buffer in buffers]
-
-
-def store_state(buffers: Sequence[Pointer], at: Value, state: Sequence[Value]) -> None:
-    for buffer, part in zip(buffers, state):
-        (buffer + at).store(part)

@@ -121,13 +121,29 @@ class Cursor:
             current.set(wraps.select(i + 1, _MAX_AXES))
 
     def fill(self, tables: dict[int, Pointer], count: Value, padded: Value | None = None) -> None:
-        """Write the next `count` offsets of each view, then repeat the last up to `padded`."""
-        with self._function.loop(0, count) as i:
+        """Write the next `count` offsets of each view, then repeat the last up to `padded`.
+
+        The innermost axis must have a step of 1.
+        """
+        function, done = self._function, self._function.variable(0)
+        with function.repeat(lambda: done.get() < count):
+            # All but the last of a run along the innermost axis need no carry.
+            with function.when(self._axes[0] > 0):
+                axis, digit = self._axis(function.constant(0)), self._digits[0]
+                run = (axis[_COUNT] - digit).min(count - done.get()) - 1
+                strides = {view: axis[_STRIDES + view] for view in self._offsets}
+                with function.loop(done.get(), done.get() + run) as i:
+                    for view, offset in self._offsets.items():
+                        tables[view][i] = offset.get()
+                        offset.set(offset.get() + strides[view])
+                self._digits[0] = digit + run
+                done.set(done.get() + run)
             for view, table in tables.items():
-                table[i] = self.offset(view)
+                table[done.get()] = self.offset(view)
             self.advance()
+            done.set(done.get() + 1)
         if padded is not None:
-            with self._function.loop(count, padded) as i:
+            with function.loop(count, padded) as i:
                 for table in tables.values():
                     table[i] = table[count - 1]
 

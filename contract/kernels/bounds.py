@@ -9,7 +9,7 @@ then no better than its output in exact arithmetic, and so none after rounding.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,10 +44,10 @@ class Order:
         return a.max(b) if self.minimises else a.min(b)
 
     def best_lane(self, vector: Value) -> Value:
-        return _across_lanes(self.better, vector)
+        return vector.fold(self.better).lane(0)
 
     def worst_lane(self, vector: Value) -> Value:
-        return _across_lanes(self.worse, vector)
+        return vector.fold(self.worse).lane(0)
 
     def offset(self, total: Value, count: int) -> Value:
         """What to take out of columns, given the sum of `count` of each one's good entries."""
@@ -85,9 +85,3 @@ class Order:
     def _margin(self, magnitude: Value) -> Value:
         """Eight roundings at this magnitude, towards the worse side."""
         return magnitude * (self._slack if self.minimises else -self._slack)
-
-
-def _across_lanes(pick: Callable[[Value, Value], Value], vector: Value) -> Value:
-    while (half := vector.lanes // 2) > 0:
-        vector = pick(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector

@@ -132,6 +132,10 @@ class Value:
         )
         return self.function.emit(text, self.dtype, len(indices))
 
+    def fold(self, pick: Callable[[Value, Value], Value]) -> Value:
+        """What `pick` makes of all the lanes, in every lane."""
+        return fold_lanes([self], lambda a, b: [pick(*a, *b)])[0]
+
     def bits(self) -> Value:
         """These boolean lanes as the low bits of an int64."""
         if self.lanes == 1:
@@ -150,6 +154,16 @@ class Value:
         suffix = scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
         args = [self, *(x if isinstance(x, Value) else self.like(x) for x in others)]
         return self.function.call(f"llvm.{name}.{suffix}", args, self.dtype, self.lanes)
+
+
+def fold_lanes(
+    parts: list[Value], merge: Callable[[list[Value], list[Value]], list[Value]]
+) -> list[Value]:
+    """What `merge` makes of all the lanes of these vectors, in every lane."""
+    lanes = distance = parts[0].lanes
+    while distance := distance // 2:
+        parts = merge(parts, [x.shuffle([i ^ distance for i in range(lanes)]) for x in parts])
+    return parts
 
 
 class Variable:

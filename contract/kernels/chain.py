@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contract.kernels.arithmetic import Arithmetic, State
-from contract.kernels.builder import BOOL, I32, I64, Function, Value
-from contract.kernels.formulas import apply, load, store, views
-from contract.kernels.memory import Heap, Pointer
+from contract.kernels.builder import BOOL, I32, I64, Function, Value, fold_lanes
+from contract.kernels.formulas import apply, views
+from contract.kernels.memory import Heap, Pointer, load, store
 from contract.kernels.runtime import DONE, OUT_OF_MEMORY
 from contract.kernels.shortlist import Shortlist
-from contract.kernels.transitions import Transition, Vectors, absorbed, across_lanes, finished
+from contract.kernels.transitions import Transition, Vectors, absorbed, finished
 from contract.reducers.base import Traced
 from semiring.algebra import Dtypes
 from semiring.expression import Expression
@@ -156,7 +156,7 @@ class _Chain:
         self.vectors.each(lambda _, column: emit(zero, column, load(data.start, column, lanes)))
         with function.loop(1, data.length) as t:
             if rescales:
-                best = across_lanes(peak.get(), better)
+                best = peak.get().fold(better)
                 shift.set((best.intrinsic("fabs") < math.inf).select(best, 0.0))
                 offset.set(offset.get() + shift.get().lane(0).cast("fpext", F64))
                 peak.set(nothing)
@@ -212,11 +212,8 @@ class _Chain:
             total.set(
                 absorbed(arithmetic, total.get(), load(state, k, lanes), factors, captured, index)
             )
-        result = total.get()
-        while half := result[0].lanes // 2:
-            low, high = ([x.shuffle(range(at, at + half)) for x in result] for at in (0, half))
-            result = arithmetic.merge(low, high, {})
-        return finished(arithmetic, result, captured)
+        result = fold_lanes(total.get(), lambda a, b: arithmetic.merge(a, b, {}))
+        return finished(arithmetic, [part.lane(0) for part in result], captured)
 
     def _state(self, t: Value) -> list[Pointer]:
         return [part + t * self.pitch for part in self.states]

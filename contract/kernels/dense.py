@@ -10,12 +10,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from contract.kernels import operations, pruned
-from contract.kernels.arithmetic import Known, State, lanes_for, load_state, reads, store_state
+from contract.kernels.arithmetic import Known, State, lanes_for, reads
 from contract.kernels.blocks import Block, Role
 from contract.kernels.builder import BOOL, Function, Value
 from contract.kernels.copying import SQUARE
 from contract.kernels.host import Unit
-from contract.kernels.memory import Pointer
+from contract.kernels.memory import Pointer, load, store
 from contract.kernels.packing import Flags, Panels, hoisted, packed_dtype
 from contract.kernels.runtime import DONE
 from contract.reducers.base import Traced
@@ -214,7 +214,7 @@ class _Dense:
         states = {cell: State(arithmetic.identity(lanes)) for cell in own}
         with function.when(first > 0):
             for cell, state in states.items():
-                state.set(load_state(self.saved, places[cell], lanes))
+                state.set(load(self.saved, places[cell], lanes))
 
         panels = self.right.shifted(panel)
 
@@ -246,14 +246,14 @@ class _Dense:
             with function.loop(whole, count) as k:
                 step(k)
         for cell, state in states.items():
-            store_state(self.saved, places[cell], state.get())
+            store(self.saved, places[cell], state.get())
 
     def _write(self, starts: list[Pointer], row: Value, strip: Value) -> None:
         block, function, lanes = self.block, self.function, self.tile.lanes
         with function.loop(0, block.columns, lanes) as column:
             pattern = block.finishing_lanes(column, lanes)
             with function.loop(0, (block.rows - row).min(self.tile.rows)) as r:
-                state = load_state(self.saved, strip + r * self.pitch + column, lanes)
+                state = load(self.saved, strip + r * self.pitch + column, lanes)
                 block.finish(starts, row + r, pattern, state)
 
 

@@ -26,15 +26,6 @@ def views(addresses: Value, *groups: Dtypes) -> list[list[Pointer]]:
     return [[Pointer.to(table[next(position)], dtype) for dtype in group] for group in groups]
 
 
-def load(parts: Sequence[Pointer], at: Value | int, lanes: int = 1) -> list[Value]:
-    return [(part + at).load(lanes) for part in parts]
-
-
-def store(parts: Sequence[Pointer], at: Value | int, element: Sequence[Value]) -> None:
-    for part, value in zip(parts, element):
-        (part + at).store(value)
-
-
 def splat(element: Sequence[Value], lanes: int) -> list[Value]:
     return [value.splat(lanes) for value in element]
 

@@ -81,6 +81,15 @@ class Pointer:
         return f"{pointer} {cast.name}"
 
 
+def load(parts: Sequence[Pointer], at: Value | int, lanes: int = 1) -> list[Value]:
+    return [(part + at).load(lanes) for part in parts]
+
+
+def store(parts: Sequence[Pointer], at: Value | int, element: Sequence[Value]) -> None:
+    for part, value in zip(parts, element):
+        (part + at).store(value)
+
+
 def stack(function: Function, dtype: np.dtype, count: int) -> Pointer:
     size = f"i8, i32 {count * dtype.itemsize}"
     return Pointer(function, function.allocate(size, f", align {ALIGNMENT}"), dtype)

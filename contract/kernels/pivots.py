@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from contract.kernels.builder import I32, Function, Value
-from contract.kernels.formulas import apply, load, splat, store, views
+from contract.kernels.formulas import apply, splat, views
 from contract.kernels.host import Unit
-from contract.kernels.memory import Pointer, stack
+from contract.kernels.memory import Pointer, load, stack, store
 from semiring.algebra import Dtypes
 from semiring.expression import Expression
 

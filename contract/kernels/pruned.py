@@ -15,13 +15,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from contract.kernels.arithmetic import Known, State, load_state, reads, store_state
+from contract.kernels.arithmetic import Known, State, reads
 from contract.kernels.blocks import Block, Role
 from contract.kernels.bounds import Order
 from contract.kernels.builder import BOOL, I64, Value
 from contract.kernels.copying import SQUARE, copy
 from contract.kernels.host import Unit
-from contract.kernels.memory import Pointer, constants, stack
+from contract.kernels.memory import Pointer, constants, load, stack, store
 from contract.kernels.packing import Flags, declining, hoisted
 from contract.kernels.runtime import DECLINED
 from contract.reducers.base import Traced
@@ -262,7 +262,7 @@ class Pruner:
         entries, at = self.left + row * self.pitch, row * self.state_pitch + column
         saved = self._vectors(self.saved[0] + at, self.width)
         with function.when(self.first.equals(0)), function.loop(0, self.width, lanes) as j:
-            store_state(self.saved, at + j, self.arithmetic.identity(lanes))
+            store(self.saved, at + j, self.arithmetic.identity(lanes))
         results = State([pointer.load(lanes) for pointer in saved])
 
         def bar() -> Value:
@@ -333,7 +333,7 @@ class Pruner:
         step = min(self.width, lanes * self.unit.registers // 4)
         with function.loop(0, self.width, step) as part:
             places = [part + j for j in range(0, step, lanes)]
-            states = [State(load_state(self.saved, at + j, lanes)) for j in places]
+            states = [State(load(self.saved, at + j, lanes)) for j in places]
             with function.loop(0, count) as i:
                 k = self.survivors[i].resize(I64)
                 a, row = entries[k], panel + k * self.width
@@ -344,4 +344,4 @@ class Pruner:
                     known = self._known(a, (row + j).load(lanes))
                     state.set(self.arithmetic.absorb(state.get(), known, self.first + k))
             for j, state in zip(places, states):
-                store_state(self.saved, at + j, state.get())
+                store(self.saved, at + j, state.get())

@@ -16,7 +16,7 @@ from contract.kernels.builder import BOOL, I64, Function, Value
 from contract.kernels.chain import F64, Sequences, Wanted
 from contract.kernels.memory import Heap, Pointer
 from contract.kernels.runtime import DECLINED, DONE, OUT_OF_MEMORY
-from contract.kernels.transitions import Emit, Transition, Vectors, across_lanes
+from contract.kernels.transitions import Emit, Transition, Vectors
 from contract.reducers.base import Traced
 
 
@@ -99,7 +99,7 @@ class _Scaled:
 
             best = function.variable(nothing.like(-math.inf))
             self.vectors.each(lambda _, column: best.set(logs(column).max(best.get())))
-            shift = across_lanes(best.get(), Value.max)
+            shift = best.get().fold(Value.max)
             offset.set(offset.get() + shift.lane(0).cast("fpext", F64))
             peak.set(nothing)
 
@@ -124,7 +124,7 @@ class _Scaled:
         emit = emitter(function.constant(0), data.start[0], None)
         self.vectors.each(lambda _, column: emit(column, [nothing.like(2.0**self.top)]))
         with function.loop(1, data.length) as t:
-            greatest = across_lanes(peak.get().max(self.floor), Value.max)
+            greatest = peak.get().max(self.floor).fold(Value.max)
             scale, power = _reciprocal(greatest, self.size_bits + 1)
             exponent.set(exponent.get() + power - self.top)
             self.transition.run([self.state], [self.matrix], [], emitter(t, self.peaks, scale))

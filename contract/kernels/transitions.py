@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from contract.kernels.arithmetic import Arithmetic, Known, State, is_light
 from contract.kernels.builder import Function, Value
-from contract.kernels.formulas import load, splat, store
-from contract.kernels.memory import Pointer
+from contract.kernels.formulas import splat
+from contract.kernels.memory import Pointer, load, store
 from contract.reducers.base import Traced
 
 Emit = Callable[[Value, list[Value]], None]
@@ -145,12 +145,3 @@ def finished(arithmetic: Arithmetic, total: list[Value], captured: list[Value]) 
 def _closed_over(arithmetic: Arithmetic, captured: list[Value], lanes: int) -> Known:
     first = arithmetic.arity - len(captured)
     return arithmetic.given(dict(enumerate(splat(captured, lanes), first)))
-
-
-def across_lanes(vector: Value, pick: Callable[[Value, Value], Value]) -> Value:
-    """What `pick` makes of all the lanes, in every lane."""
-    distance = vector.lanes // 2
-    while distance:
-        vector = pick(vector, vector.shuffle([i ^ distance for i in range(vector.lanes)]))
-        distance //= 2
-    return vector

@@ -11,7 +11,6 @@ Folds read and write the quarters where they lie, so nothing is copied.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -35,24 +34,14 @@ _LARGE = 256
 _TASK_TERMS = 1 << 17
 
 
-class _Window(View):
-    """A view of part of each matrix in a buffer, from its offset on."""
-
-
-class _Windows(Program):
-    def strides(self, view: View) -> dict[int, int]:
-        if not isinstance(view, _Window):
-            return super().strides(view)
-        shape = self.buffers[view.buffer].shape
-        return {label: math.prod(shape[axis + 1 :]) for axis, label in enumerate(view.labels)}
-
-
 class _Block(NamedTuple):
     """A window on each part of a batch of matrices."""
 
     buffers: tuple[int, ...]
     offset: int | None
     """None for the whole buffers."""
+    size: int
+    """The entries of each whole matrix, of which a row has `pitch`."""
     pitch: int
     rows: int
     columns: int
@@ -62,7 +51,7 @@ class _Block(NamedTuple):
         spans = (0, half), (half, self.rows - half)
         start = self.offset or 0
         return [
-            _Block(self.buffers, start + top * self.pitch + left, self.pitch, rows, columns)
+            self._replace(offset=start + top * self.pitch + left, rows=rows, columns=columns)
             for top, rows in spans
             for left, columns in spans
         ]
@@ -163,13 +152,13 @@ class _Writer:
         shape = (self.items, columns, rows) if is_transposed else (self.items, rows, columns)
         self.draft.buffers += [Buffer(shape, dtype) for dtype in self.kleene.algebra.dtypes]
         buffers = tuple(range(first, len(self.draft.buffers)))
-        return _Block(buffers, None, columns, rows, columns, is_transposed)
+        return _Block(buffers, None, rows * columns, columns, rows, columns, is_transposed)
 
 
 def _views(block: _Block, row: int, column: int) -> tuple[View, ...]:
     labels = (0, column, row) if block.is_transposed else (0, row, column)
-    kind = View if block.offset is None else _Window
-    return tuple(kind(buffer, labels, block.offset) for buffer in block.buffers)
+    strides = None if block.offset is None else (block.size, block.pitch, 1)
+    return tuple(View(buffer, labels, block.offset, None, strides) for buffer in block.buffers)
 
 
 @functools.lru_cache(maxsize=256)
@@ -206,7 +195,7 @@ def prepare(kleene: Kleene, items: int, n: int, backend: str) -> launch.Call | N
         return None
     writer = _Writer(kleene, items, n)
     draft = writer.draft
-    program = _Windows(
+    program = Program(
         tuple(draft.sizes),
         tuple(draft.buffers),
         writer.arity,
