@@ -2,7 +2,8 @@
 
 A task is some batch items, rows and columns, through the whole depth, so tasks never wait for
 each other. Rows, columns and terms are found through tables of offsets, so any layout is packed
-with no transpose. A table repeats its last entry to fill a tile: no edge needs a mask or padding.
+with no transpose. The last vector of columns moves back from the edge, and a table repeats its last
+entry to fill a tile, so no edge needs a mask or padding.
 """
 
 from __future__ import annotations
@@ -17,13 +18,9 @@ from contract.kernels import axes
 from contract.kernels.arithmetic import Arithmetic, reads
 from contract.kernels.axes import Axes, Cursor
 from contract.kernels.builder import I64, Function, Value
-from contract.kernels.memory import Heap, Lanes, Pointer
+from contract.kernels.memory import Heap, Lanes, Pointer, store
 from contract.kernels.runtime import OUT_OF_MEMORY
 from contract.reducers.base import Traced
-
-_BLOCK_ROWS = 768
-_BLOCK_BYTES = 2048
-"""Of one row of a block. With the depth of a panel it keeps the packed columns in cache."""
 
 
 class Role(enum.Enum):
@@ -43,12 +40,12 @@ class Matrices(NamedTuple):
 
 
 def describe(
-    shape: Matrices, tile: tuple[int, int], itemsize: int, tasks: int
+    shape: Matrices, tile: tuple[int, int], most: tuple[int, int], tasks: int
 ) -> tuple[int, list[int]]:
-    """The number of tasks, about `tasks` or as many as keep blocks in cache, and the words."""
+    """The number of tasks, about `tasks` or as many as keep blocks within `most`, and the words."""
     batch, rows, columns, depth = map(axes.visits, shape)
     row_tiles, column_tiles = -(-rows // tile[0]), -(-columns // tile[1])
-    row_cuts, column_cuts = -(-rows // _BLOCK_ROWS), -(-columns * itemsize // _BLOCK_BYTES)
+    row_cuts, column_cuts = -(-rows // most[0]), -(-columns // most[1])
     while batch * row_cuts * column_cuts < tasks:
         if column_cuts < column_tiles and columns * row_cuts > 2 * rows * column_cuts:
             column_cuts *= 2
@@ -63,10 +60,30 @@ def describe(
     return -(-batch // share) * blocks, axes.encode(fields, shape)
 
 
+class Saved(NamedTuple):
+    """A block's states, in panels of `width` columns."""
+
+    arithmetic: Arithmetic
+    parts: list[Pointer]
+    width: int
+    row_pitch: Value | int
+    panel_pitch: Value | int
+
+    def at(self, row: Value, column: Value) -> Value:
+        return row * self.row_pitch + column // self.width * self.panel_pitch + column % self.width
+
+    def merge(self, at: Value, state: list[Value]) -> None:
+        old = [(part + at).reload(state[0].lanes) for part in self.parts]
+        store(self.parts, at, self.arithmetic.merge(old, state, {}))
+
+
 class Block:
     """One task, in generated code. Call `allocate` first, then loop over `items`."""
 
-    def __init__(self, reducer: Traced, roles: Sequence[Role], tile: tuple[int, int]) -> None:
+    def __init__(
+        self, reducer: Traced, roles: Sequence[Role], tile: tuple[int, int], lanes: int
+    ) -> None:
+        self._lanes = lanes
         self.function = function = Function("kernel", 3)
         addresses, words, task = function.args
         self.reducer, self.roles = reducer, roles
@@ -75,11 +92,11 @@ class Block:
         fields, self._sections = axes.decode(words, 7, 4)
         batch, rows, columns, self.depth, share, height, width = fields
         across, down = (columns + width - 1) // width, (rows + height - 1) // height
-        self._first_row, self._first_column = task // across % down * height, task % across * width
+        self.first_row, self.first_column = task // across % down * height, task % across * width
         self.first_item = task // (across * down) * share
         self.last_item = batch.min(self.first_item + share)
-        self.rows = height.min(rows - self._first_row)
-        self.columns = width.min(columns - self._first_column)
+        self.rows = height.min(rows - self.first_row)
+        self.columns = width.min(columns - self.first_column)
         self.padded_rows = (self.rows + (tile[0] - 1)) // tile[0] * tile[0]
         self.padded_columns = (self.columns + (tile[1] - 1)) // tile[1] * tile[1]
 
@@ -101,9 +118,13 @@ class Block:
             {view: next(pointers) for view in views} for views, _ in groups
         )
         self._batch = self._cursor(0, range(len(self._pointers)), self.first_item)
-        self._cursor(1, self.row_at, self._first_row).fill(self.row_at, self.rows, self.padded_rows)
-        across = self._cursor(2, self.column_at, self._first_column)
+        self._cursor(1, self.row_at, self.first_row).fill(self.row_at, self.rows, self.padded_rows)
+        across = self._cursor(2, self.column_at, self.first_column)
         across.fill(self.column_at, self.columns, self.padded_columns)
+        with self.function.when(self.columns > self._lanes):
+            last = (self.columns - 1) & -self._lanes
+            for table in self.column_at.values():
+                (table + last).store((table + (self.columns - self._lanes)).load(self._lanes))
         self.terms = self._cursor(3, self.term_at, 0)
         return list(pointers)
 

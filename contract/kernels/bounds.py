@@ -32,6 +32,10 @@ class Order:
     def worst(self) -> Any:
         return highest(self.dtype) if self.minimises else lowest(self.dtype)
 
+    @property
+    def best(self) -> Any:
+        return lowest(self.dtype) if self.minimises else highest(self.dtype)
+
     def beats(self, a: Value, b: Value) -> Value:
         return a < b if self.minimises else a > b
 
@@ -49,11 +53,11 @@ class Order:
     def worst_lane(self, vector: Value) -> Value:
         return vector.fold(self.worse).lane(0)
 
-    def offset(self, total: Value, count: int) -> Value:
-        """What to take out of columns, given the sum of `count` of each one's good entries."""
+    def offset(self, entry: Value) -> Value:
+        """What to take out of columns, given a good entry of each."""
         if not self.levels:
-            return total.like(0)
-        return (abs(total) < _LARGEST_OFFSET).select(total * (1 / count), 0)
+            return entry.like(0)
+        return (abs(entry) < _LARGEST_OFFSET).select(entry, 0)
 
     def level(self, entry: Value, offset: Value) -> Value:
         return entry - offset if self.levels else entry
@@ -62,20 +66,24 @@ class Order:
         """A bound on levelled entries, of which `best` is the best as computed."""
         return self.better(best - self._margin(abs(best)), best) if self.levels else best
 
-    def bar(self, results: Sequence[Value], offsets: Sequence[Value]) -> Value:
-        """What a term's bound must beat to matter to any of these results."""
+    def bar(
+        self, results: Sequence[Value], offsets: Sequence[Value], *, ties: bool = False
+    ) -> Value:
+        """What a term's bound must beat to better one of these results, or to tie, for `ties`."""
         if not self.levels:
             return self.worst_lane(functools.reduce(self.worse, results))
-        # An infinite result levels to NaN and drops out. Only an infinite bound beats this start.
-        bar = results[0].like(np.finfo(self.dtype).max * (-1 if self.minimises else 1))
-        for result, offset in zip(results, offsets):
-            bar = self.worse(result - offset + self._margin(abs(result) + abs(offset)), bar)
-        return self.worst_lane(bar)
+        if ties:  # a lesser sum may round up to the result, at the offset's magnitude
+            offsets = [offset - self._margin(abs(offset)) for offset in offsets]
+        bar = functools.reduce(self.worse, [x - offset for x, offset in zip(results, offsets)])
+        # An infinite result gives NaN here. Only an infinite bound beats what takes its place.
+        largest = bar.like(np.finfo(self.dtype).max * (-1 if self.minimises else 1))
+        return self.worst_lane(self.worse(bar + self._margin(abs(bar)), largest))
 
     def just_worse(self, x: Value, floor: Value) -> Value:
-        """A value that `x` beats, or else one that does not beat `floor`."""
+        """A value that `x` beats, or else `floor`."""
         if self.dtype.kind == "f":
-            return x + self._margin(abs(x) + float(np.finfo(self.dtype).tiny) / self._slack)
+            tiny = float(np.finfo(self.dtype).tiny)
+            return self.better(x + self._margin(abs(x) + tiny / self._slack), floor)
         return self.beats(x, floor).select(x + 1 if self.minimises else x - 1, floor)
 
     @property

@@ -192,7 +192,6 @@ class Function:
         self.args = [Value(self, f"%arg{i}", I64) for i in range(arity)]
         self.declarations: dict[str, str] = {}
         self.routines: dict[str, Function] = {}
-        """Functions that this one calls, which many kernels can share."""
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._count = 0
@@ -261,6 +260,11 @@ class Function:
         result = type_name(dtype, lanes)
         self.declarations[name] = f"declare {result} @{name}({', '.join(v.type for v in values)})"
         return self.emit(f"call {result} @{name}({', '.join(map(str, values))})", dtype, lanes)
+
+    def call_routine(self, routine: Function, args: Sequence[Value | int]) -> Value:
+        """Call a function that is compiled once, however many kernels share it."""
+        self.routines[routine.name] = routine
+        return self.call(routine.name, args)
 
     def call_address(self, address: Value, args: Sequence[Value | int]) -> Value:
         signature = f"i64 ({', '.join(['i64'] * len(args))})*"

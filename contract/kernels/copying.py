@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from contract.kernels.builder import BOOL, I64, Function, Value
+from contract.kernels.builder import I64, Function, Value
 from contract.kernels.memory import CONTIGUOUS, Lanes, Pointer, stack
 
 SQUARE = 8
@@ -27,33 +27,57 @@ def copy(
 
     `rows` and `columns` are each a table of offsets into `source`, and its length.
     """
-    routine = _routine(source.dtype.itemsize)
-    source.function.routines[routine.name] = routine
+    routine = _copying(source.dtype.itemsize)
     arguments = [source.address, target.address, rows[0].address, columns[0].address]
-    source.function.call(routine.name, [*arguments, rows[1], columns[1], pitch, width])
+    source.function.call_routine(routine, [*arguments, rows[1], columns[1], pitch, width])
+
+
+def transpose(
+    source: Pointer, pitch: Value | int, target: Pointer, rows: int, columns: Value | int
+) -> None:
+    """Write a matrix whose rows are `pitch` apart to `target`, column after column."""
+    arguments = [source.address, target.address, pitch, rows, columns]
+    source.function.call_routine(_transposing(source.dtype.itemsize), arguments)
+
+
+def _ends(function: Function, itemsize: int) -> list[Pointer]:
+    dtype = np.dtype(f"f{itemsize}" if itemsize >= 4 else f"u{itemsize}")
+    return [Pointer.to(address, dtype) for address in function.args[:2]]
 
 
 @functools.cache
-def _routine(itemsize: int) -> Function:
+def _transposing(itemsize: int) -> Function:
+    function = Function(f"semiring_transpose{itemsize}", 5)
+    (source, target), (pitch, rows, columns) = _ends(function, itemsize), function.args[2:]
+    with function.loop(0, columns, SQUARE) as c, function.loop(0, rows, SQUARE) as r:
+        start, corner = source + (r * pitch + c), target + (c * rows + r)
+        vectors = [(start + pitch * i).load(SQUARE) for i in range(SQUARE)]
+        for i, vector in enumerate(_transposed(vectors)):
+            (corner + rows * i).store(vector)
+    return function
+
+
+@functools.cache
+def _copying(itemsize: int) -> Function:
     function = Function(f"semiring_copy{itemsize}", 8)
-    dtype = np.dtype(f"f{itemsize}" if itemsize >= 4 else f"u{itemsize}")
-    source, target = (Pointer.to(address, dtype) for address in function.args[:2])
+    source, target = _ends(function, itemsize)
     row_at, column_at = map(Pointer.to, function.args[2:4])
     rows, columns, pitch, width = function.args[4:]
     places = stack(function, I64, MOST_COLUMNS // SQUARE)
-    in_runs = function.variable(function.constant(True, BOOL))
+    runs = function.variable(0)
     with function.loop(0, columns, SQUARE) as c:
         places[c // SQUARE] = c // width * (rows * pitch) + c % width
-        in_runs.set(in_runs.get() & Lanes.at(column_at + c, SQUARE).mode.equals(CONTIGUOUS))
+        is_run = Lanes.at(column_at + c, SQUARE).mode.equals(CONTIGUOUS)
+        runs.set((is_run & runs.get().equals(c)).select(c + SQUARE, runs.get()))
 
-    with function.when(in_runs.get()):
-        with function.loop(0, rows) as r:
-            start, row = source + row_at[r], target + r * pitch
-            with function.loop(0, columns // SQUARE) as c:
-                (row + places[c]).store((start + column_at[c * SQUARE]).load(SQUARE))
-        function.leave(0)
-
-    with function.loop(0, columns, _BAND) as left, function.loop(0, rows, SQUARE) as r:
+    # The leading columns that lie in runs go a row at a time, and the others in squares.
+    with function.loop(0, rows) as r:
+        start, later = (source + row_at[x] for x in (r, (r + 1).min(rows - 1)))
+        with function.loop(0, runs.get() // SQUARE) as c:
+            at = column_at[c * SQUARE]
+            (later + at).prefetch()
+            (target + (r * pitch + places[c])).store((start + at).load(SQUARE))
+    with function.loop(runs.get(), columns, _BAND) as left, function.loop(0, rows, SQUARE) as r:
         is_transposed = Lanes.at(row_at + r, SQUARE).mode.equals(CONTIGUOUS)
         with function.loop(left, columns.min(left + _BAND), SQUARE) as c:
             corner = target + (r * pitch + places[c // SQUARE])
@@ -63,8 +87,9 @@ def _routine(itemsize: int) -> Function:
                 for i, vector in enumerate(_transposed(vectors)):
                     (corner + pitch * i).store(vector)
                 otherwise()
-                with function.loop(0, SQUARE) as y, function.loop(0, SQUARE) as x:
-                    corner[y * pitch + x] = source[row_at[r + y] + column_at[c + x]]
+                pattern = Lanes.at(column_at + c, SQUARE)
+                with function.loop(0, SQUARE) as y:
+                    (corner + y * pitch).store(*pattern.load([source + row_at[r + y]]))
     return function
 
 

@@ -6,23 +6,27 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from contract.kernels import operations, pruned
-from contract.kernels.arithmetic import Known, State, lanes_for, reads
-from contract.kernels.blocks import Block, Role
+from contract.kernels.arithmetic import Known, State, reads
+from contract.kernels.blocks import Block, Role, Saved
 from contract.kernels.builder import BOOL, Function, Value
-from contract.kernels.copying import SQUARE
 from contract.kernels.host import Unit
 from contract.kernels.memory import Pointer, load, store
-from contract.kernels.packing import Flags, Panels, hoisted, packed_dtype
+from contract.kernels.packing import Panels, hoisted, packed_dtype
 from contract.kernels.runtime import DONE
+from contract.kernels.survey import CHUNK, GRAIN
 from contract.reducers.base import Traced
 from semiring.expression import walk
 
 _PANEL_DEPTH = 256
+_ROW_PITCH = _PANEL_DEPTH + 16
 _BAND = 16
+_GATED_SHARE = 8
+RUN = 8
+"""How many of a row's terms are packed at once."""
 
 
 class Tile(NamedTuple):
@@ -30,7 +34,10 @@ class Tile(NamedTuple):
     vectors: int
     lanes: int
     unroll: int
-    adds_by_fma: bool = False
+    adds_by_fma: bool
+    work: int
+    """Roughly the instructions of a vector of terms, apart from its `hoisted_work`."""
+    hoisted_work: int
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -43,9 +50,11 @@ def tile_for(reducer: Traced, roles: tuple[Role, ...], unit: Unit) -> Tile:
     sides = hoisted(reducer, roles)
     frontier = {node for nodes in sides.values() for node in nodes}
     inner = [node for node in walk(reducer.absorb, frontier.__contains__) if node not in frontier]
-    work, lanes = operations.weight(inner), lanes_for(reducer, unit)
+    widest = max(node.dtype.itemsize for node in (*inner, *frontier, *reducer.identity))
+    work, lanes = operations.weight(inner), unit.vector_bytes // widest
+    outer = operations.weight(walk(tuple(frontier)))
     if work > 6:
-        return Tile(4, 1, lanes, 1)
+        return Tile(4, 1, lanes, 1, False, work, outer)
     adds_floats = any(node.op == "add" and node.dtype.kind == "f" for node in inner)
     by_fma = unit.adds_by_fma and adds_floats and not reducer.sums_products
     held = len(reducer.identity) + len(sides[Role.OWN])
@@ -54,8 +63,10 @@ def tile_for(reducer: Traced, roles: tuple[Role, ...], unit: Unit) -> Tile:
     def rows(vectors: int) -> int:
         return max(1, min(8, (spare - vectors * len(sides[Role.RIGHT])) // (vectors * held)))
 
-    vectors = max((1, 2, 4), key=lambda v: (rows(v) * v, -rows(v) - v))
-    return Tile(rows(vectors), vectors, lanes, 2 if work <= 4 else 1, by_fma)
+    vectors = max(
+        (v for v in (1, 2, 4) if v <= unit.widest_tile), key=lambda v: (rows(v) * v, -rows(v) - v)
+    )
+    return Tile(rows(vectors), vectors, lanes, 2 if work <= 4 else 1, by_fma, work, outer)
 
 
 def grain(reducer: Traced, roles: tuple[Role, ...], unit: Unit, prunes: bool) -> tuple[int, int]:
@@ -64,7 +75,7 @@ def grain(reducer: Traced, roles: tuple[Role, ...], unit: Unit, prunes: bool) ->
     if not prunes:
         return rows, columns
     width = pruned.panel_width(unit, reducer.identity[0].dtype)
-    return math.lcm(rows, SQUARE), math.lcm(columns, width)
+    return math.lcm(rows, width), math.lcm(columns, width)
 
 
 def build(reducer: Traced, roles: tuple[Role, ...], unit: Unit, prunes: bool) -> Function:
@@ -74,16 +85,18 @@ def build(reducer: Traced, roles: tuple[Role, ...], unit: Unit, prunes: bool) ->
 class _Dense:
     def __init__(self, reducer: Traced, roles: tuple[Role, ...], unit: Unit, prunes: bool) -> None:
         self.reducer, self.tile = reducer, tile_for(reducer, roles, unit)
-        self.block = block = Block(reducer, roles, grain(reducer, roles, unit, prunes))
+        self.block = block = Block(
+            reducer, roles, grain(reducer, roles, unit, prunes), self.tile.lanes
+        )
         self.function, self.arithmetic = block.function, block.arithmetic
         self.sides = hoisted(reducer, roles)
         self.has_own_gate = reducer.gate is not None and roles[reducer.gate] is Role.OWN
         # The offsets of terms are tabled a chunk at a time, and a chunk is packed in passes.
-        self.chunk = _even_share(block.depth, pruned.CHUNK)
-        room = (self.chunk + (pruned.GRAIN - 1)) & -pruned.GRAIN
+        self.chunk = _even_share(block.depth, CHUNK)
+        room = (self.chunk + (GRAIN - 1)) & -GRAIN
         self.panel_depth = _even_share(self.chunk, _PANEL_DEPTH)
         self.pruner = pruned.Pruner(block, unit, room) if prunes else None
-        self._allocate(room)
+        self._allocate(room + RUN)
         with self.function.loop(block.first_item, block.last_item) as item:
             self._item(block.next_item(), item.equals(block.first_item))
         block.heap.leave(DONE)
@@ -93,35 +106,47 @@ class _Dense:
         depth, columns = self.panel_depth, block.padded_columns
         # With one pass, a strip of rows is written out at once, and all strips share their room.
         self.keeps_state = (block.depth > depth) | (self.pruner is not None)
-        self.pitch = columns + 2 * self.tile.lanes
-        states = self.keeps_state.select(block.padded_rows, height) * self.pitch
+        pitch = columns + 2 * self.tile.lanes
+        states = self.keeps_state.select(block.padded_rows + 1, height) * pitch
         groups = (
-            [(packed_dtype(node, reducer), depth * height + 8) for node in self.sides[Role.LEFT]],
+            [
+                (packed_dtype(node, reducer), self.function.constant(_ROW_PITCH * height))
+                for node in self.sides[Role.LEFT]
+            ],
             [(packed_dtype(node, reducer), depth * columns) for node in self.sides[Role.RIGHT]],
             [(dtype, states) for dtype in self.arithmetic.state_dtypes],
             [(BOOL, columns)],
             self.pruner.arrays if self.pruner else [],
         )
         pointers = iter(block.allocate(room, [array for group in groups for array in group]))
-        left, right, self.saved, flags, rest = ([next(pointers) for _ in each] for each in groups)
-        self.left = Panels(block, Role.LEFT, height, left)
+        left, right, saved, flags, rest = ([next(pointers) for _ in each] for each in groups)
+        self.left = Panels(block, Role.LEFT, _ROW_PITCH, left)
         self.right = Panels(block, Role.RIGHT, width, right)
         (self.column_alive,) = flags
+        self.saved = Saved(self.arithmetic, saved, width, pitch, width)
         if self.pruner:
-            self.pruner.use(rest, self.saved, self.pitch)
+            width = self.pruner.width
+            self.saved = Saved(
+                self.arithmetic, saved, width, width, (block.padded_rows + 1) * width
+            )
+            self.pruner.use(rest, self.saved)
 
     def _item(self, starts: list[Pointer], is_first: Value) -> None:
         block, function = self.block, self.function
         zero = function.constant(0)
-        depth = self._gate(starts, zero, block.rows, zero, block.columns).select(block.depth, 0)
+        needed = self._gate(starts, zero, block.rows, zero, block.columns)
+        depth = (needed > 0).select(block.depth, 0)
         with function.loop(0, depth.max(1), self.chunk) as first:
             terms = (block.depth - first).min(self.chunk)
             with function.when(is_first | ((block.depth > self.chunk) & (depth > 0))):
                 block.terms.seek(first)
-                block.terms.fill(block.term_at, terms, (terms + (pruned.GRAIN - 1)) & -pruned.GRAIN)
+                padded = (terms + (GRAIN - 1)) & -GRAIN if self.pruner else terms
+                block.terms.fill(block.term_at, terms, padded + RUN)
             terms, start = terms.min(depth), zero
             if self.pruner:
-                start = self.pruner.attempt(starts, first, terms).select(terms, 0)
+                # Pruning does every output, where the tiles do only those that a gate lets in.
+                is_worth = needed * (_GATED_SHARE * self.tile.lanes) >= block.rows * block.columns
+                start = self.pruner.attempt(starts, first, terms, is_worth).select(terms, 0)
             # The last chunk has one pass at least, even of no terms, which writes the results.
             is_last = first + terms >= depth
             # A later chunk may be pruned, which reads the states of all the padded columns.
@@ -157,34 +182,42 @@ class _Dense:
                     self.column_alive[column], False
                 )
         with function.loop(0, block.rows, height) as row:
-            row_alive = self.left.pack(starts, row, height, k, terms, 0)
-            strip = self.keeps_state.select(row * self.pitch, 0)
+            run, row_alive = min(lanes, RUN), function.variable(function.constant(False, BOOL))
+            with function.loop(0, terms, run) as slot:
+                at = slot.min(terms - run).max(0)
+                row_alive.set(
+                    self.left.pack(starts, k + at, run, row, height, at) | row_alive.get()
+                )
+            strip = self.keeps_state.select(row, 0)
             with function.loop(0, columns, width) as column:
                 count = function.variable(terms)
                 if self.reducer.gate is not None:
                     with function.when(terms > 0):
                         flags = [self.column_alive[column + j] for j in range(0, width, lanes)]
-                        needed = row_alive & functools.reduce(operator.or_, flags)
-                        needed &= self._gate(starts, row, row + height, column, column + width)
+                        needed = row_alive.get() & functools.reduce(operator.or_, flags)
+                        needed &= self._gate(starts, row, row + height, column, column + width) > 0
                         count.set(needed.select(terms, 0))
                 own = self._own_values(starts, row, column)
-                self._tile(own, chunk + k, column * terms, count.get(), strip + column)
+                self._tile(
+                    own, chunk + k, column * terms, count.get(), self.saved.at(strip, column)
+                )
             with function.when(writes):
                 self._write(starts, row, strip)
 
     def _gate(
         self, starts: list[Pointer], top: Value, bottom: Value, left: Value, right: Value
     ) -> Value:
-        """Whether these outputs may be needed."""
+        """How many vectors of these outputs may be needed."""
         block, function, lanes, gate = self.block, self.function, self.tile.lanes, self.reducer.gate
         if gate is None or not self.has_own_gate:
-            return function.constant(True, BOOL)
-        alive = Flags(block, lanes)
+            return (bottom - top) * (right - left)
+        count = function.variable(0)
         with function.loop(left, right, lanes) as column:
             pattern = block.column_lanes([gate], column, lanes)
             with function.loop(top, bottom) as row:
-                alive.note(block.entries(starts, [gate], row, pattern, lanes).values())
-        return alive.any()
+                (flags,) = block.entries(starts, [gate], row, pattern, lanes).values()
+                count.set(count.get() + flags.any().bits())
+        return count.get()
 
     def _own_values(
         self, starts: list[Pointer], row: Value, column: Value
@@ -210,12 +243,16 @@ class _Dense:
             self.tile,
             self.tile.lanes,
         )
-        places = {(r, v): at + self.pitch * r + v * lanes for r, v in own}
+        places = {(r, v): at + self.saved.row_pitch * r + v * lanes for r, v in own}
         states = {cell: State(arithmetic.identity(lanes)) for cell in own}
-        with function.when(first > 0):
-            for cell, state in states.items():
-                state.set(load(self.saved, places[cell], lanes))
 
+        def resume(join: Callable[[list[Value], list[Value]], list[Value]]) -> None:
+            with function.when(first > 0):
+                for cell, state in states.items():
+                    state.set(join(load(self.saved.parts, places[cell], lanes), state.get()))
+
+        if not self.pruner:
+            resume(lambda old, _: old)
         panels = self.right.shifted(panel)
 
         def step(k: Value) -> None:
@@ -224,7 +261,7 @@ class _Dense:
             cells: Iterable[tuple[State, Known]] = (
                 (states[r, v], left | right[v] | own[r, v])
                 for r in range(tile.rows)
-                for left in [self.left.read(k * tile.rows + r, 1, lanes)]
+                for left in [self.left.read(k + r * _ROW_PITCH, 1, lanes)]
                 for v in range(tile.vectors)
             )
             guard: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
@@ -245,15 +282,17 @@ class _Dense:
         if tile.unroll > 1:
             with function.loop(whole, count) as k:
                 step(k)
+        if self.pruner:  # which may have left later terms in the states, and a merge breaks ties
+            resume(lambda old, new: arithmetic.merge(old, new, {}))
         for cell, state in states.items():
-            store(self.saved, places[cell], state.get())
+            store(self.saved.parts, places[cell], state.get())
 
     def _write(self, starts: list[Pointer], row: Value, strip: Value) -> None:
         block, function, lanes = self.block, self.function, self.tile.lanes
         with function.loop(0, block.columns, lanes) as column:
             pattern = block.finishing_lanes(column, lanes)
             with function.loop(0, (block.rows - row).min(self.tile.rows)) as r:
-                state = load(self.saved, strip + r * self.pitch + column, lanes)
+                state = load(self.saved.parts, self.saved.at(strip + r, column), lanes)
                 block.finish(starts, row + r, pattern, state)
 
 

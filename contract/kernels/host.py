@@ -24,6 +24,8 @@ class Unit:
     adds_by_fma: bool = False
     """Whether `add` shares its pipes with `max` while the multipliers idle, as on AMD's Zen."""
     prunes: bool = True
+    widest_tile: int = 4
+    """In vectors."""
 
 
 UNITS = {
@@ -66,7 +68,7 @@ def llvm() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     library = ctypes.CDLL(None)
-    for name in ("malloc", "free", "sched_yield"):
+    for name in ("malloc", "free", "madvise", "sched_yield"):
         binding.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
     return binding
 

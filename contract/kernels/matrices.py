@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
+
 from contract.kernels import across, axes, blocks, dense, pruned
 from contract.kernels.blocks import Matrices, Role
 from contract.kernels.costs import Launch, Option, Recipe, access, traits
 from contract.kernels.host import THREADS, Unit
 from contract.program import Labels
-from contract.reducers.base import Reducer, traced
+from contract.reducers.base import Reducer, Traced, traced
 
-# Below these, copying and bounding a block costs more than skipping saves.
-_PRUNED_DEPTH = 320
-_PRUNED_SIDE = 128
+# Below these, surveying a block costs more than skipping saves.
+_PRUNED_DEPTH = 192
+_PRUNED_SIDE = 96
+_PRUNED_OUTPUTS = 60_000
+_DENSE_BLOCK = 768, 2048
+"""Rows, and the bytes of one. With the depth of a panel it keeps the packed columns in cache."""
+_PRUNED_BLOCK = 1024, 4096
+_LEAST_LANES = 4
 
 
 def role_of(labels: Labels, rows: Labels, columns: Labels) -> Role:
@@ -21,27 +29,63 @@ def role_of(labels: Labels, rows: Labels, columns: Labels) -> Role:
 
 
 def option(reducer: Reducer, roles: tuple[Role, ...], shape: Matrices, unit: Unit) -> Option:
-    lanes, _, cycles, views = traits(reducer, unit)
     batch, rows, columns, depth = map(axes.visits, shape)
-    vectors = -(-columns // lanes)
-    modes = across.patterns(shape.columns, lanes, views)[0]
-    cost = (rows + 3) * (vectors + 0.5) * depth * cycles / 2 + depth * (rows + 3 * vectors + 6)
-    cost += rows * vectors * (5 + 2 * access(modes[len(roles) :], lanes)) + 100
+    first, *fallback = _forms(reducer)
+    fitted = _fitted(unit, dense.tile_for(first, roles, unit), columns)
+    tile = dense.tile_for(first, roles, fitted)
 
     def launch(tasks: int) -> Launch:
-        first, *fallback = (
-            traced(each) for each in (reducer.shortcut, reducer) if each is not None
-        )
-        is_large = depth >= _PRUNED_DEPTH and min(rows, columns) >= _PRUNED_SIDE
-        prunes = unit.prunes and is_large and pruned.can_prune(first, roles)
-        tile = dense.tile_for(first, roles, unit)
-        grain, itemsize = dense.grain(first, roles, unit, prunes), unit.vector_bytes // tile.lanes
-        words = blocks.describe(
-            shape, (tile.rows, grain[1]), itemsize, min(tasks, THREADS) if prunes else tasks
-        )
-        recipes = [Recipe(dense.build, (first, roles, unit, prunes))]
-        recipes += [Recipe(dense.build, (each, roles, unit, False)) for each in fallback]
+        is_large = min(rows, columns) >= _PRUNED_SIDE and rows * columns >= _PRUNED_OUTPUTS
+        prunes = unit.prunes and is_large and depth >= _PRUNED_DEPTH
+        prunes = prunes and pruned.can_prune(first, roles)
+        height, size = _PRUNED_BLOCK if prunes else _DENSE_BLOCK
+        most = height, size * tile.lanes // fitted.vector_bytes
+        grain = tile.rows, dense.grain(first, roles, fitted, prunes)[1]
+        if prunes:
+            grain, tasks = (16, grain[1]), min(tasks, THREADS)
+        recipes = [Recipe(dense.build, (first, roles, fitted, prunes))]
+        for each in fallback:
+            also = prunes and pruned.can_prune(each, roles)
+            recipes.append(Recipe(dense.build, (each, roles, unit, also)))
         name = "pruned or " * prunes + "dense {}x{}".format(*tile.shape)
-        return Launch(name, tuple(recipes), *words)
+        return Launch(name, tuple(recipes), *blocks.describe(shape, grain, most, tasks))
 
-    return batch * cost, launch
+    return batch * _cost(reducer, roles, shape, unit, tile), launch
+
+
+@functools.lru_cache(maxsize=512)
+def _forms(reducer: Reducer) -> list[Traced]:
+    """The reducer's forms, in the order in which a task tries them."""
+    forms = reducer.narrowed, reducer.shortcut, reducer
+    return [traced(form) for form in forms if form is not None]
+
+
+def _fitted(unit: Unit, tile: dense.Tile, columns: int) -> Unit:
+    """The unit, with no more lanes than the columns fill and no more vectors than they need."""
+    lanes = min(tile.lanes, max(_LEAST_LANES, 1 << columns.bit_length() - 1))
+    vectors = -(-columns // lanes)
+    if lanes == tile.lanes and 2 * vectors > tile.vectors:
+        return unit
+    size = unit.vector_bytes * lanes // tile.lanes
+    return replace(unit, vector_bytes=size, widest_tile=1 << (vectors - 1).bit_length())
+
+
+def _cost(
+    reducer: Reducer, roles: tuple[Role, ...], shape: Matrices, unit: Unit, tile: dense.Tile
+) -> float:
+    """Of one batch item."""
+    _, rows, columns, depth = map(axes.visits, shape)
+    views, run = traits(reducer, unit)[3], min(tile.lanes, dense.RUN)
+    strips, across_strip = -(-rows // tile.rows), -(-columns // tile.shape[1])
+    height, vectors = strips * tile.rows, across_strip * tile.vectors
+    by_term, by_column = (
+        across.patterns(each, lanes, views)[0]
+        for each, lanes in ((shape.summed, run), (shape.columns, tile.lanes))
+    )
+    left = [mode for mode, role in zip(by_term, roles) if role is Role.LEFT]
+    right = [mode for mode, role in zip(by_column, roles) if role is Role.RIGHT]
+    hoisting = 2 + tile.hoisted_work / 6
+    cost = height * vectors * (depth * tile.work / 2.5 + 1) + 30 * strips + 60
+    cost += height * -(-depth // run) * (hoisting + access(left, run))
+    cost += vectors * (depth * (hoisting + access(right, tile.lanes)) + 10)
+    return cost + rows * vectors * (3 + 2 * access(by_column[len(roles) :], tile.lanes))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +14,7 @@ from contract.kernels.builder import BOOL, I64, Function, Value, type_name
 
 _BYTE = np.dtype("uint8")
 ALIGNMENT = 64
+_HUGE_PAGE = 1 << 21
 CONTIGUOUS, UNIFORM, SCATTERED = range(3)
 """How the lanes of a vector lie in memory."""
 
@@ -54,6 +57,13 @@ class Pointer:
         text = f"load {qualifier} {type_name(stored, lanes)}, {self._typed(stored, lanes)}"
         value = self.function.emit(f"{text}, align {stored.itemsize}", stored, lanes)
         return value.differs(0) if self.dtype == BOOL else value
+
+    def reload(self, lanes: int) -> Value:
+        """A vector that is to be overwritten by a selection from it.
+
+        Unless it is volatile, LLVM makes a masked store of the two, which is slow on AMD.
+        """
+        return self.load(lanes, "volatile")
 
     def store(self, value: Value) -> None:
         value = value.resize(_BYTE) if value.dtype == BOOL else value
@@ -119,12 +129,21 @@ class Heap:
         self._block = function.call("malloc", [starts[-1] + ALIGNMENT])
         with function.when(self._block.equals(0)):
             function.leave(failure)
+        prefer_huge_pages(self._block, starts[-1])
         base = _aligned(self._block)
         self.arrays = [Pointer.to(base + at, dtype) for at, (dtype, _) in zip(starts, arrays)]
 
     def leave(self, result: int) -> None:
         self._function.call("free", [self._block])
         self._function.leave(result)
+
+
+def prefer_huge_pages(address: Value, size: Value) -> None:
+    """Advise Linux of a large array, as NumPy does. That saves page faults and address lookups."""
+    if sys.platform == "linux":
+        start, stop = (address + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, (address + size) & -_HUGE_PAGE
+        with address.function.when(start < stop):
+            address.function.call("madvise", [start, stop - start, mmap.MADV_HUGEPAGE])
 
 
 def _aligned(size: Value) -> Value:
@@ -148,19 +167,14 @@ class Lanes:
         mode = apart.differs(0).any().select(function.constant(SCATTERED), UNIFORM)
         return Lanes(offsets, apart.differs(ramp).any().select(mode, CONTIGUOUS), count)
 
-    def load(self, pointers: Sequence[Pointer], lanes: int | None = None) -> list[Value]:
-        """One vector from each pointer, behind a single branch on the pattern.
-
-        If it is to have more `lanes` than the pattern, those repeat the last.
-        """
+    def load(self, pointers: Sequence[Pointer]) -> list[Value]:
+        """One vector from each pointer, behind a single branch on the pattern."""
         function, first = self.offsets.function, self.offsets[0]
-        picks = [min(lane, self.count - 1) for lane in range(lanes or self.count)]
-        empty = function.constant(0, pointers[0].dtype, len(picks))
+        empty = function.constant(0, pointers[0].dtype, self.count)
         results = [function.variable(empty) for _ in pointers]
         with function.either(self.mode.equals(CONTIGUOUS)) as otherwise:
             for result, pointer in zip(results, pointers):
-                vector = (pointer + first).load(self.count)
-                result.set(vector.shuffle(picks) if len(picks) > self.count else vector)
+                result.set((pointer + first).load(self.count))
             otherwise()
             with function.either(self.mode.equals(UNIFORM)) as otherwise:
                 for result, pointer in zip(results, pointers):
@@ -168,8 +182,7 @@ class Lanes:
                 otherwise()
                 offsets = [self.offsets[lane] for lane in range(self.count)]
                 for result, pointer in zip(results, pointers):
-                    scalars = [pointer[at] for at in offsets]
-                    result.set(function.vector([scalars[i] for i in picks], len(picks)))
+                    result.set(function.vector([pointer[at] for at in offsets], self.count))
         return [result.get() for result in results]
 
     def store(self, pointer: Pointer, value: Value) -> None:

@@ -63,10 +63,13 @@ def declining(reducer: Traced, views: Iterable[int]) -> Expression:
 
 
 class Panels:
-    """Packs one side of a block. A panel holds an entry at `term * width + position`."""
+    """Packs one side of a block, in lines `pitch` apart that are read a vector at a time.
 
-    def __init__(self, block: Block, role: Role, width: int, buffers: Sequence[Pointer]) -> None:
-        self._block, self._role, self._width, self._buffers = block, role, width, buffers
+    On the right a line is one term's columns. On the left it is one row's terms.
+    """
+
+    def __init__(self, block: Block, role: Role, pitch: int, buffers: Sequence[Pointer]) -> None:
+        self._block, self._role, self._pitch, self._buffers = block, role, pitch, buffers
         self._nodes = hoisted(block.reducer, tuple(block.roles))[role]
 
     def pack(
@@ -75,30 +78,31 @@ class Panels:
         first: Value,
         lanes: int,
         skip: Value,
-        terms: Value,
-        to: Value | int,
+        lines: Value | int,
+        to: Value,
     ) -> Value:
-        """Pack `lanes` rows or columns from `first` on, and terms from `skip` on.
+        """Pack `lanes` entries from `first` on, of `lines` lines from `skip` on.
 
         Says whether a gate lets any term in. Leaves the kernel if the reducer declines an entry.
         """
         block, reducer, function = self._block, self._block.reducer, self._block.function
         views = block.having(self._role)
         declines, gate = declining(reducer, views), [i for i in views if i == reducer.gate]
-        tables = block.row_at if self._role is Role.LEFT else block.column_at
+        is_left = self._role is Role.LEFT
+        along, across = (
+            (block.term_at, block.row_at) if is_left else (block.column_at, block.term_at)
+        )
         needed = sorted({*reads(reducer, self._nodes + declines), *gate})
-        pattern = {i: Lanes.at(tables[i] + first, lanes) for i in needed}
-        # A whole vector is stored. Its spare lanes are overwritten by the next term's.
-        whole = 1 << (lanes - 1).bit_length()
-        declined, alive = Flags(block, whole), Flags(block, whole)
-        with function.loop(0, terms) as k:
-            at = {i: starts[i] + block.term_at[i][skip + k] for i in needed}
-            inputs = {i: pattern[i].load([at[i]], whole)[0] for i in needed}
+        pattern = {i: Lanes.at(along[i] + first, lanes) for i in needed}
+        declined, alive = Flags(block, lanes), Flags(block, lanes)
+        with function.loop(0, lines) as line:
+            at = {i: starts[i] + across[i][skip + line] for i in needed}
+            inputs = {i: pattern[i].load([at[i]])[0] for i in needed}
             known = block.arithmetic.given(inputs)
-            values = block.arithmetic.evaluate(self._nodes, known, whole)
+            values = block.arithmetic.evaluate(self._nodes, known, lanes)
             for buffer, value in zip(self._buffers, values):
-                (buffer + (k * self._width + to)).store(value.cast("sext", buffer.dtype))
-            declined.note(block.arithmetic.evaluate(declines, known, whole))
+                (buffer + (line * self._pitch + to)).store(value.cast("sext", buffer.dtype))
+            declined.note(block.arithmetic.evaluate(declines, known, lanes))
             alive.note(inputs[i] for i in gate)
         with function.when(declined.any()):
             block.heap.leave(DECLINED)
@@ -106,7 +110,7 @@ class Panels:
 
     def shifted(self, offset: Value) -> Panels:
         """The panels from an offset on."""
-        return Panels(self._block, self._role, self._width, [x + offset for x in self._buffers])
+        return Panels(self._block, self._role, self._pitch, [x + offset for x in self._buffers])
 
     def read(self, at: Value, lanes: int, spread: int) -> Known:
         """The hoisted values at an offset: `lanes` of them, widened to `spread` lanes."""

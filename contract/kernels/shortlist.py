@@ -53,7 +53,7 @@ class Shortlist:
             j = self.vectors.column(slot)
             (self.offsets + j).store(order.better(entries(k, j), (self.offsets + j).load(lanes)))
         with function.loop(0, size) as j:
-            self.offsets[j] = order.offset(self.offsets[j], 1)
+            self.offsets[j] = order.offset(self.offsets[j])
         with function.loop(0, size) as k:
             best = function.variable(function.constant(order.worst, self.dtype, lanes))
             with function.loop(0, size, lanes) as slot:

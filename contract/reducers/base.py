@@ -75,6 +75,11 @@ class Reducer(abc.ABC):
         """A cheaper reducer with the same results wherever it `declines` no input."""
         return None
 
+    @property
+    def narrowed(self) -> Reducer | None:
+        """A shortcut in narrower numbers, which fill more lanes. It is tried before the other."""
+        return None
+
     def declines(self, inputs: Parts) -> Parts:
         """Flags, each of which depends on one input, for entries that this reducer gets wrong."""
         return ()

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from contract.program import Draft, Fold, View, sides
-from contract.reducers.base import Contest, OrdinarySum, Reducer
+from contract.reducers.base import OrdinarySum, Reducer
 from contract.reducers.product import Product
 from contract.reducers.selection import Selection
 from semiring.algebra import Algebra, Dtypes, specialise
@@ -184,13 +184,11 @@ class HardPeak(Selection):
         return (*super().dtypes, BOOL)
 
     def product(self, inputs: Parts) -> Parts:
-        return super().product(inputs[:2])
+        # NaN is in no hard output, and must not reach a bound that others share.
+        return super().product(tuple(jnp.where(x == x, x, -np.inf) for x in inputs[:2]))
 
     def declines(self, inputs: Parts) -> Parts:
-        return ()  # no hard output has a NaN among its entries
-
-    def contest(self) -> Contest | None:
-        return None  # pruning would do every output, however few are hard
+        return ()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,9 +33,13 @@ class Selection(Product):
         return self.algebra.dtypes + (INDEX,) * self.indexed
 
     @property
+    def working_dtype(self) -> np.dtype:
+        return self.algebra.dtypes[0]
+
+    @property
     def index_dtype(self) -> np.dtype:
         # As wide as the value, so that one comparison mask serves both.
-        return np.dtype("int64") if self.algebra.dtypes[0].itemsize == 8 else INDEX
+        return np.dtype("int64") if self.working_dtype.itemsize == 8 else INDEX
 
     @property
     def identity(self) -> Parts:
@@ -95,6 +99,13 @@ class Selection(Product):
             return Headroom(self.algebra, self.arity, trusting=True, indexed=self.indexed)
         return super().shortcut
 
+    @property
+    def narrowed(self) -> Reducer | None:
+        shortcut = self.shortcut
+        if isinstance(shortcut, Headroom) and self.working_dtype.itemsize == 8:
+            return replace(shortcut, narrows=True)
+        return None
+
 
 @dataclass(frozen=True)
 class Headroom(Selection):
@@ -104,9 +115,16 @@ class Headroom(Selection):
     no sum wraps, and a sum with zero in it lies beyond all the finite ones.
     """
 
+    narrows: bool = False
+    """Whether the range is that of int32, for int64 entries."""
+
+    @property
+    def working_dtype(self) -> np.dtype:
+        return np.dtype("int32") if self.narrows else super().working_dtype
+
     @property
     def _quarter(self) -> int:
-        return 1 << (8 * self.algebra.dtypes[0].itemsize - 2)
+        return 1 << (8 * self.working_dtype.itemsize - 2)
 
     @property
     def _limit(self) -> int:
@@ -115,8 +133,8 @@ class Headroom(Selection):
     @property
     def identity(self) -> Parts:
         """It lies between the finite sums and those with zero in them, which so never win."""
-        zero, *index = super().identity
-        return zero.dtype.type((2 if self.minimises else -2) * self._limit), *index
+        _, *index = super().identity
+        return self.working_dtype.type((2 if self.minimises else -2) * self._limit), *index
 
     @property
     def _is_monotone(self) -> bool:
@@ -126,14 +144,14 @@ class Headroom(Selection):
         (zero,) = self.algebra.zero
         # Two of the positive stand-ins must still fit, hence one less.
         stand_in = zero.dtype.type(self._quarter - 1 if self.minimises else -self._quarter)
-        a, b = (jnp.where(x == zero, stand_in, x) for x in inputs)
+        a, b = (jnp.where(x == zero, stand_in, x).astype(self.working_dtype) for x in inputs)
         return (a + b,)
 
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         (zero,) = self.algebra.zero
         value = state[0]
         finite = self.beats(value, self.identity[0])
-        restored = (jnp.where(finite, value, zero), *state[1:])
+        restored = (jnp.where(finite, value.astype(zero.dtype), zero), *state[1:])
         return super().finish(restored, inputs)
 
     def declines(self, inputs: Parts) -> Parts:

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import contract
 from contract.contraction import Sweep
-from contract.kernels import ffi, host, loading, runtime
+from contract.kernels import ffi, host, loading, matrices, runtime
 from contract.kernels.builder import module_text
 from contract.kernels.choice import choose
 
@@ -29,8 +29,9 @@ SHAPES = [
     ("ij,j->i", (7, 203), (203,)),
     ("j,jk->k", (35,), (35, 1101)),
     ("bij,bjk->bik", (101, 3, 2), (101, 2, 3)),
+    ("bij,bjk->bik", (9, 13, 11), (9, 11, 7)),
     ("abcd,dbe->ecab", (2, 3, 5, 2), (2, 3, 2)),
-    ("ji,kj->ik", (331, 131), (139, 331)),
+    ("ji,kj->ik", (195, 251), (243, 195)),
 ]
 
 
@@ -126,13 +127,14 @@ def test_kernels_stay_inside_their_buffers(x64, name, dtype, unit, at_end):
         assert_equal_but_for_log(name, run_guarded(program, operands, unit, at_end), expected)
 
 
-def test_the_pruned_nest_stays_inside_its_buffers(x64):
-    """Rows with one entry are pruned whatever the size of a block."""
-    a, b = np.full((331, 131), -np.inf), np.random.default_rng(0).random((139, 331))
-    a[np.arange(131) * 2, np.arange(131)] = 1
+def test_the_pruned_nest_stays_inside_its_buffers(x64, monkeypatch):
+    """Rows with one entry are always worth pruning."""
+    monkeypatch.setattr(matrices, "THREADS", 1)
+    a, b = np.full((531, 251), -np.inf), np.random.default_rng(0).random((243, 531))
+    a[np.arange(251) * 2, np.arange(251)] = 1
     for at_end in False, True:
         result = run_guarded(program_of("ji,kj->ik", (a, b), "max_plus"), (a, b), "auto", at_end)
-        np.testing.assert_array_equal(result, 1 + b[:, :262:2].T)
+        np.testing.assert_array_equal(result, 1 + b[:, :502:2].T)
 
 
 def test_eight_threads_at_once_get_the_same_bits():

@@ -139,7 +139,7 @@ def test_pruned_batches_equal_numpy(unit):
 def test_these_sizes_do_prune(monkeypatch, function):
     """With a bar that is too high, a pruned product comes out wrong."""
     bar = bounds.Order.bar
-    monkeypatch.setattr(bounds.Order, "bar", lambda *args: bar(*args) + 0.5)
+    monkeypatch.setattr(bounds.Order, "bar", lambda *args, **named: bar(*args, **named) + 0.5)
     monkeypatch.setitem(
         host.UNITS, "broken", dataclasses.replace(host.UNITS["avx2"], name="broken")
     )
