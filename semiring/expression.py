@@ -93,6 +93,14 @@ def _constant(value: Any, aval: Any) -> Node:
     return node("constant", aval.dtype, value=array.item())
 
 
+def _converts_plainly(source: str, target: str) -> bool:
+    """Whether NumPy converts between these kinds of dtype as XLA does.
+
+    Such a constant is converted at once. Left as an int64, it would halve a kernel's lanes.
+    """
+    return source in ("b", target) or (source in "iu" and target in "iuf")
+
+
 def _inline(program: Any, args: Sequence[Node]) -> Expression:
     jaxpr = getattr(program, "jaxpr", program)
     values = dict(zip(jaxpr.invars, args))
@@ -121,7 +129,7 @@ def _apply(equation: Any, args: list[Node]) -> Sequence[Node]:
     elif name in _COPIES and args[0].dtype == dtypes[0]:
         return args[:1]
     elif name == "convert_element_type":
-        if args[0].op == "constant" and args[0].dtype.kind in ("b", dtypes[0].kind):
+        if args[0].op == "constant" and _converts_plainly(args[0].dtype.kind, dtypes[0].kind):
             value = np.asarray(args[0].params["value"], args[0].dtype).astype(dtypes[0])
             return [node("constant", dtypes[0], value=value.item())]
         params = {}

@@ -32,6 +32,8 @@ from contract.reducers.base import Traced
 
 _VECTORS = 128
 _TERMS = 16
+_PREFETCH_DEPTH = 64
+"""From here on, each term asks for its place in the next few, which the hardware fails to guess."""
 
 
 def unroll_for(reducer: Traced) -> int:
@@ -41,7 +43,7 @@ def unroll_for(reducer: Traced) -> int:
 
 def patterns(kept: Axes, lanes: int, views: int) -> tuple[list[int], list[list[int]], Axes]:
     """Each view's mode and lane offsets, and the axes left over. Spare lanes repeat the last."""
-    offsets, rest = axes.take(kept, lanes, views)
+    offsets, rest = axes.take(kept, lanes, views, evenly=False)
     offsets = [row + row[-1:] * (lanes - len(row)) for row in offsets]
     ramp = list(range(lanes))
     modes = [CONTIGUOUS if row == ramp else SCATTERED if any(row) else UNIFORM for row in offsets]
@@ -56,7 +58,8 @@ def describe(
     modes, offsets, rest = patterns(kept, lanes, views)
     # A short table is quicker to build, and a long one pays only where there is depth to stream.
     most = _VECTORS if axes.visits(summed) > _TERMS else _VECTORS // 4
-    vectors, outer = axes.take(rest, max(unroll, min(most, axes.visits(rest) // tasks)), views)
+    most = max(unroll, min(most, axes.visits(rest) // tasks))
+    vectors, outer = axes.take(rest, most, views, evenly=True)
     count = len(vectors[0])
     table = [offset for row in vectors for offset in row + row[-1:] * (-count % unroll)]
     blocks = axes.visits(outer)
@@ -116,6 +119,7 @@ def build(reducer: Traced, lanes: int) -> Function:
             length = (depth - first).min(_TERMS)
             with function.when((depth > _TERMS) | block.equals(begin)):
                 summed.fill(terms, length)
+            ahead = {i: summed.offset(i) - terms[i][0] for i in absorbed}
             finishes = is_direct & (first + length).equals(depth)
             with function.loop(0, padded, unroll) as v:
                 with function.either(first.equals(0)) as otherwise:
@@ -130,6 +134,10 @@ def build(reducer: Traced, lanes: int) -> Function:
                     for i in absorbed:
                         term = starts[i] + terms[i][k]
                         loaded[i] = pattern[i].load([term + offset for offset in at[i]])
+                    with function.when(depth > _PREFETCH_DEPTH):
+                        for i in absorbed:
+                            for offset in at[i][::2]:
+                                (starts[i] + (terms[i][k] + ahead[i] + offset)).prefetch()
                     for u, state in enumerate(states):
                         known = arithmetic.given({i: loaded[i][u] for i in absorbed})
                         state.set(arithmetic.absorb(state.get(), known, first + k))

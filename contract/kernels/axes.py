@@ -50,13 +50,16 @@ def visits(axes: Axes) -> int:
     return math.prod([axis.visits for axis in axes])
 
 
-def take(axes: Axes, most: int, views: int) -> tuple[list[list[int]], Axes]:
-    """For each view, its offsets at up to `most` inner visits; and the axes that repeat those."""
+def take(axes: Axes, most: int, views: int, *, evenly: bool) -> tuple[list[list[int]], Axes]:
+    """For each view, its offsets at up to `most` inner visits; and the axes that repeat those.
+
+    If `evenly`, it takes no more than need be for the fewest repeats.
+    """
     offsets = [[0] for _ in range(views)]
     rest = list(axes)
     while rest and (room := most // len(offsets[0])) > 1:
         axis = rest.pop(0)
-        count = -(-axis.visits // -(-axis.visits // room))
+        count = -(-axis.visits // -(-axis.visits // room)) if evenly else min(axis.visits, room)
         positions = [min(i * axis.step, axis.extent - axis.step) for i in range(count)]
         offsets = [
             [position * stride + offset for position in positions for offset in inner]

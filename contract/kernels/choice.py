@@ -9,7 +9,8 @@ from contract.kernels import across, along, axes, matrices, operations
 from contract.kernels.axes import Axes, Axis
 from contract.kernels.blocks import Matrices
 from contract.kernels.builder import Function
-from contract.kernels.costs import Launch, Option, Recipe, access, traits
+from contract.kernels.costs import LEAST_LANES, Launch, Option, Recipe, access, traits
+from contract.kernels.formulas import lanes_within
 from contract.kernels.host import THREADS, Unit
 from contract.program import Fold, Labels, Program, sides
 from contract.reducers.base import Reducer, traced
@@ -61,8 +62,9 @@ def _tasks(cycles: float) -> int:
     return 1 if THREADS == 1 else max(1, wanted - wanted % THREADS if wanted > THREADS else wanted)
 
 
-def _across(reducer: Reducer, kept: Axes, summed: Axes, unit: Unit) -> Option:
+def _across(reducer: Reducer, kept: Axes, summed: Axes, unit: Unit, most: int = 64) -> Option:
     lanes, unroll, cycles, views = traits(reducer, unit)
+    lanes = min(lanes, most)
     modes, _, rest = across.patterns(kept, lanes, views)
     arity, vectors = len(reducer.dtypes), max(unroll, axes.visits(rest))
     cost = axes.visits(summed) * (cycles + access(modes[:arity], lanes))
@@ -76,9 +78,11 @@ def _across(reducer: Reducer, kept: Axes, summed: Axes, unit: Unit) -> Option:
 
 
 def _thin_alternatives(reducer: Reducer, kept: Axes, summed: Axes, unit: Unit) -> list[Option]:
-    """Lanes that follow an input's layout in place of the output's, or a summed axis."""
+    """Fewer lanes, or lanes that follow an input's layout or a summed axis."""
     lanes, _, cycles, views = traits(reducer, unit)
     options = []
+    if kept and LEAST_LANES <= kept[0].extent < lanes:
+        options.append(_across(reducer, kept, summed, unit, lanes_within(kept[0].extent, lanes)))
     for i, axis in enumerate(kept[1:], 1):
         if 1 in axis.strides and axis.extent >= lanes:
             options.append(_across(reducer, (axis, *kept[:i], *kept[i + 1 :]), summed, unit))

@@ -14,6 +14,9 @@ from contract.kernels.memory import SCATTERED
 from contract.reducers.base import Reducer, traced
 from semiring.expression import walk
 
+LEAST_LANES = 4
+"""A short axis gets a kernel with fewer lanes, but no fewer than this."""
+
 
 class Recipe(NamedTuple):
     """`build(*arguments)` generates a kernel. It knows nothing of shapes."""

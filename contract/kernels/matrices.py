@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from contract.kernels import across, axes, blocks, dense, pruned
 from contract.kernels.blocks import Matrices, Role
-from contract.kernels.costs import Launch, Option, Recipe, access, traits
+from contract.kernels.costs import LEAST_LANES, Launch, Option, Recipe, access, traits
+from contract.kernels.formulas import lanes_within
 from contract.kernels.host import THREADS, Unit
 from contract.program import Labels
 from contract.reducers.base import Reducer, Traced, traced
@@ -19,7 +20,6 @@ _PRUNED_OUTPUTS = 60_000
 _DENSE_BLOCK = 768, 2048
 """Rows, and the bytes of one. With the depth of a panel it keeps the packed columns in cache."""
 _PRUNED_BLOCK = 1024, 4096
-_LEAST_LANES = 4
 
 
 def role_of(labels: Labels, rows: Labels, columns: Labels) -> Role:
@@ -62,7 +62,7 @@ def _forms(reducer: Reducer) -> list[Traced]:
 
 def _fitted(unit: Unit, tile: dense.Tile, columns: int) -> Unit:
     """The unit, with no more lanes than the columns fill and no more vectors than they need."""
-    lanes = min(tile.lanes, max(_LEAST_LANES, 1 << columns.bit_length() - 1))
+    lanes = lanes_within(max(columns, LEAST_LANES), tile.lanes)
     vectors = -(-columns // lanes)
     if lanes == tile.lanes and 2 * vectors > tile.vectors:
         return unit
@@ -84,8 +84,8 @@ def _cost(
     )
     left = [mode for mode, role in zip(by_term, roles) if role is Role.LEFT]
     right = [mode for mode, role in zip(by_column, roles) if role is Role.RIGHT]
-    hoisting = 2 + tile.hoisted_work / 6
-    cost = height * vectors * (depth * tile.work / 2.5 + 1) + 30 * strips + 60
-    cost += height * -(-depth // run) * (hoisting + access(left, run))
-    cost += vectors * (depth * (hoisting + access(right, tile.lanes)) + 10)
+    hoisting = 1 + tile.hoisted_work / 6
+    cost = height * vectors * (depth * tile.work / 4 + 1) + 20 * strips + 50
+    cost += height * -(-depth // run) * (hoisting + 1.3 * access(left, run))
+    cost += vectors * (depth * (hoisting + 1.3 * access(right, tile.lanes)) + 10)
     return cost + rows * vectors * (3 + 2 * access(by_column[len(roles) :], tile.lanes))

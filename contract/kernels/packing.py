@@ -35,18 +35,18 @@ def hoisted(reducer: Traced, roles: tuple[Role, ...]) -> dict[Role, Expression]:
 
 def packed_dtype(node: Node, reducer: Traced) -> np.dtype:
     """A flag is packed as a mask as wide as the state, which a vector blend takes as it is."""
-    return _mask_dtype(reducer) if node.dtype == BOOL else node.dtype
+    return _mask_dtype(reducer.identity[0].dtype) if node.dtype == BOOL else node.dtype
 
 
-def _mask_dtype(reducer: Traced) -> np.dtype:
-    return np.dtype(f"int{8 * reducer.identity[0].dtype.itemsize}")
+def _mask_dtype(model: np.dtype) -> np.dtype:
+    return np.dtype(f"int{8 * model.itemsize}")
 
 
 class Flags:
     """Whether any lane of any flag was ever true. LLVM keeps masks in a loop better than bits."""
 
     def __init__(self, block: Block, lanes: int) -> None:
-        self._dtype = _mask_dtype(block.reducer)
+        self._dtype = _mask_dtype(block.reducer.dtypes[0])
         self._mask = block.function.variable(block.function.constant(0, self._dtype, lanes))
 
     def note(self, flags: Iterable[Value]) -> None:
@@ -95,8 +95,12 @@ class Panels:
         needed = sorted({*reads(reducer, self._nodes + declines), *gate})
         pattern = {i: Lanes.at(along[i] + first, lanes) for i in needed}
         declined, alive = Flags(block, lanes), Flags(block, lanes)
+        # A band of terms is read in more runs at once than the hardware follows.
+        ahead = {i: along[i][first] + (across[i][skip + 1] - across[i][skip]) * lines for i in needed if not is_left}
         with function.loop(0, lines) as line:
             at = {i: starts[i] + across[i][skip + line] for i in needed}
+            for i in ahead:
+                (at[i] + ahead[i]).prefetch()
             inputs = {i: pattern[i].load([at[i]])[0] for i in needed}
             known = block.arithmetic.given(inputs)
             values = block.arithmetic.evaluate(self._nodes, known, lanes)

@@ -149,14 +149,16 @@ class Headroom(Selection):
 
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         (zero,) = self.algebra.zero
-        value = state[0]
-        finite = self.beats(value, self.identity[0])
-        restored = (jnp.where(finite, value.astype(zero.dtype), zero), *state[1:])
+        value = state[0].astype(zero.dtype)
+        finite = self.beats(value, zero.dtype.type(self.identity[0]))
+        restored = (jnp.where(finite, value, zero), *state[1:])
         return super().finish(restored, inputs)
 
     def declines(self, inputs: Parts) -> Parts:
         (zero,) = self.algebra.zero
-        return tuple((x != zero) & ((x >= self._limit) | (x <= -self._limit)) for x in inputs)
+        # As one comparison, since LLVM repacks the masks of several to combine them.
+        unsigned, most = np.dtype(f"uint{8 * zero.dtype.itemsize}"), self._limit - 1
+        return tuple((jnp.where(x == zero, 0, x) + most).astype(unsigned) > 2 * most for x in inputs)
 
     @property
     def shortcut(self) -> Reducer | None:
