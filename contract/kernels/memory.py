@@ -14,7 +14,7 @@ from contract.kernels.builder import BOOL, I64, Function, Value, type_name
 
 _BYTE = np.dtype("uint8")
 ALIGNMENT = 64
-_HUGE_PAGE = 1 << 21
+HUGE_PAGE = 1 << 21
 CONTIGUOUS, UNIFORM, SCATTERED = range(3)
 """How the lanes of a vector lie in memory."""
 
@@ -141,7 +141,7 @@ class Heap:
 def prefer_huge_pages(address: Value, size: Value) -> None:
     """Advise Linux of a large array, as NumPy does. That saves page faults and address lookups."""
     if sys.platform == "linux":
-        start, stop = (address + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, (address + size) & -_HUGE_PAGE
+        start, stop = (address + (HUGE_PAGE - 1)) & -HUGE_PAGE, (address + size) & -HUGE_PAGE
         with address.function.when(start < stop):
             address.function.call("madvise", [start, stop - start, mmap.MADV_HUGEPAGE])
 

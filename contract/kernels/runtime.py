@@ -2,7 +2,8 @@
 
 A call has one attribute, an array of int64 words:
 
-    call:  repeats (0 or 1), number of steps, steps...
+    call:  repeats (0 or 1), number of steps, number of large results, large results..., steps...
+    large: position among the results, bytes per repeat
     step:  its length, tasks, kernels, views, kernel numbers..., views..., the kernels' own words
     view:  buffer (arguments, then results), byte offset, bytes per repeat
 
@@ -15,13 +16,15 @@ order on each task until one does not decline it.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from contract.kernels import ffi
 from contract.kernels.builder import I64, Function, Value, module_text
-from contract.kernels.memory import Pointer, stack
+from contract.kernels.memory import HUGE_PAGE, Pointer, prefer_huge_pages, stack
+from contract.program import Buffer
 
 DONE, DECLINED, OUT_OF_MEMORY = range(3)
 
@@ -39,8 +42,9 @@ def encode_step(
     return [_STEP_HEADER + len(body), tasks, len(kernels), len(views), *body]
 
 
-def encode_call(steps: Sequence[list[int]], repeats: bool) -> np.ndarray:
-    return np.array([repeats, len(steps), *[word for step in steps for word in step]], np.int64)
+def encode_call(steps: Sequence[list[int]], results: Sequence[Buffer], repeats: bool) -> np.ndarray:
+    large = [(i, result.nbytes) for i, result in enumerate(results) if result.nbytes > HUGE_PAGE]
+    return np.array([repeats, len(steps), len(large), *itertools.chain(*large, *steps)], np.int64)
 
 
 def runtime_text() -> str:
@@ -129,9 +133,14 @@ def _run() -> Function:
     with function.when(words[0].differs(0)):
         repeats.set(Pointer.to(ffi.field(Pointer.to(results)[0], "Buffer.dims")[0])[0])
 
+    first_step = words[2] * 2 + 3
+    with function.loop(3, first_step, 2) as at:
+        data = ffi.field(Pointer.to(results)[words[at]], "Buffer.data")[0]
+        prefer_huge_pages(data, words[at + 1] * repeats.get())
+
     failed = function.variable(0)
     with function.loop(0, repeats.get()) as repeat:
-        position = function.variable(2)
+        position = function.variable(first_step)
         with function.loop(0, words[1]), function.when(failed.get().equals(0)):
             step = words + position.get()
             position.set(position.get() + step[_LENGTH])

@@ -72,7 +72,7 @@ class Routine(abc.ABC):
         outputs = self.outputs(shapes)
         views = [(i, 0, 0) for i in range(len(shapes) + len(outputs))]
         step = runtime.encode_step(tasks, range(len(recipes)), views, words)
-        return Call(loading.target(recipes), runtime.encode_call([step], False), outputs)
+        return Call(loading.target(recipes), runtime.encode_call([step], outputs, False), outputs)
 
 
 def count_items(shapes: Shapes) -> int:
