@@ -9,11 +9,10 @@ from __future__ import annotations
 import functools
 import operator
 
-from contract.kernels import axes
+from contract.kernels import axes, operations
 from contract.kernels.arithmetic import (
     Arithmetic,
     State,
-    is_light,
     reads,
 )
 from contract.kernels.axes import Axes, Cursor
@@ -29,6 +28,7 @@ from contract.kernels.memory import (
     store,
 )
 from contract.reducers.base import Traced
+from semiring.expression import walk
 
 _VECTORS = 128
 _TERMS = 16
@@ -37,8 +37,8 @@ _PREFETCH_DEPTH = 64
 
 
 def unroll_for(reducer: Traced) -> int:
-    """Vectors in flight: enough to hide an addition's latency, and the branch on their pattern."""
-    return 4 if is_light(reducer) else 2
+    """Vectors in flight: enough to hide a term's latency, and the branch on their pattern."""
+    return 4 if operations.weight(walk(reducer.absorb)) <= 48 else 2
 
 
 def patterns(kept: Axes, lanes: int, views: int) -> tuple[list[int], list[list[int]], Axes]:
@@ -138,9 +138,10 @@ def build(reducer: Traced, lanes: int) -> Function:
                         for i in absorbed:
                             for offset in at[i][::2]:
                                 (starts[i] + (terms[i][k] + ahead[i] + offset)).prefetch()
-                    for u, state in enumerate(states):
-                        known = arithmetic.given({i: loaded[i][u] for i in absorbed})
-                        state.set(arithmetic.absorb(state.get(), known, first + k))
+                    arithmetic.absorb_each(
+                        (state, arithmetic.given({i: loaded[i][u] for i in absorbed}), first + k)
+                        for u, state in enumerate(states)
+                    )
                 with function.either(finishes) as otherwise:
                     for u, results in enumerate(finished(starts, v, [x.get() for x in states])):
                         for view, result in zip(arithmetic.outputs, results):

@@ -47,28 +47,27 @@ def build(reducer: Traced, lanes: int) -> Function:
         with function.loop(0, runs) as run:
             rows = {i: starts[i] + summed.offset(i) for i in absorbed}
 
-            def absorb(k: Value, count: int) -> list[list[Value]]:
-                """The first `count` states, each with its vector of the terms from `k` on."""
-                at = [k + u * lanes for u in range(count)]
+            def absorb(k: Value, targets: list[State]) -> None:
+                """Give each of these states its vector of the terms from `k` on."""
+                at = [k + u * lanes for u in range(len(targets))]
                 loaded = {i: pattern[i].load([rows[i] + x * strides[i] for x in at]) for i in rows}
-                return [
-                    arithmetic.absorb(
-                        states[u].get(),
+                arithmetic.absorb_each(
+                    (
+                        state,
                         arithmetic.given({i: loaded[i][u] for i in rows}),
                         ramp + (run * extent + at[u]),
                     )
-                    for u in range(count)
-                ]
+                    for u, state in enumerate(targets)
+                )
 
             with function.loop(0, whole, unroll * lanes) as k:
-                for state, new in zip(states, absorb(k, unroll)):
-                    state.set(new)
+                absorb(k, states)
             with function.loop(whole, extent, lanes) as k:
                 # The last vector moves back from the edge, and its repeated lanes are left out.
-                start = k.min(extent - lanes)
+                start, old = k.min(extent - lanes), states[0].get()
+                absorb(start, states[:1])
                 fresh = ramp >= k - start
-                (new,) = absorb(start, 1)
-                states[0].set([fresh.select(x, y) for x, y in zip(new, states[0].get())])
+                states[0].set([fresh.select(x, y) for x, y in zip(states[0].get(), old)])
             summed.advance()
 
         shallow = {i: starts[i][0] for i in reads(reducer, reducer.merge + reducer.finish)}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -84,6 +85,19 @@ class Arithmetic:
         """`index` is an int64, the same for all lanes or one for each."""
         index = index.resize(self.reducer.index_dtype).splat(state[0].lanes)
         return self._on(self.reducer.absorb, state, known | {self.arguments[self.arity]: index})
+
+    def absorb_each(self, terms: Iterable[tuple[State, Known, Value]]) -> None:
+        """Absorb a term into each state. A heavy term is one long chain, so those go abreast."""
+
+        def absorb(state: State, known: Known, index: Value) -> None:
+            state.set(self.absorb(state.get(), known, index))
+
+        strands = (functools.partial(absorb, *term) for term in terms)
+        if is_light(self.reducer):
+            for strand in strands:
+                strand()
+        else:
+            self.function.interleaved(list(strands))
 
     def merge(self, a: Sequence[Value], b: Sequence[Value], known: Known) -> list[Value]:
         return self._on(self.reducer.merge, [*a, *b], known)

@@ -272,8 +272,7 @@ class _Dense:
                 ]
                 guard = function.when(functools.reduce(operator.or_, flags).any())
             with guard:
-                for state, known in cells:
-                    state.set(arithmetic.absorb(state.get(), known, first + k))
+                arithmetic.absorb_each((state, known, first + k) for state, known in cells)
 
         whole = count & -tile.unroll
         with arithmetic.adding_by_fma(tile.adds_by_fma), function.loop(0, whole, tile.unroll) as k:

@@ -58,7 +58,9 @@ def prepare(
         steps.append(runtime.encode_step(launch.tasks, kernels, views, launch.words))
     results = [program.buffers[buffer] for buffer in program.results]
     results += [Buffer((arena_bytes,), np.dtype("uint8"))] * bool(arena_bytes)
-    return Call(loading.target(tuple(numbers)), runtime.encode_call(steps, results, repeats), results)
+    return Call(
+        loading.target(tuple(numbers)), runtime.encode_call(steps, results, repeats), results
+    )
 
 
 def lower(ctx: Any, operands: Sequence[Any], program: Program, repeats: int | None) -> list[Any]:

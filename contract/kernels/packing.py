@@ -96,7 +96,11 @@ class Panels:
         pattern = {i: Lanes.at(along[i] + first, lanes) for i in needed}
         declined, alive = Flags(block, lanes), Flags(block, lanes)
         # A band of terms is read in more runs at once than the hardware follows.
-        ahead = {i: along[i][first] + (across[i][skip + 1] - across[i][skip]) * lines for i in needed if not is_left}
+        ahead = {
+            i: along[i][first] + (across[i][skip + 1] - across[i][skip]) * lines
+            for i in needed
+            if not is_left
+        }
         with function.loop(0, lines) as line:
             at = {i: starts[i] + across[i][skip + line] for i in needed}
             for i in ahead:

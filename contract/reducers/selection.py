@@ -158,7 +158,9 @@ class Headroom(Selection):
         (zero,) = self.algebra.zero
         # As one comparison, since LLVM repacks the masks of several to combine them.
         unsigned, most = np.dtype(f"uint{8 * zero.dtype.itemsize}"), self._limit - 1
-        return tuple((jnp.where(x == zero, 0, x) + most).astype(unsigned) > 2 * most for x in inputs)
+        return tuple(
+            (jnp.where(x == zero, 0, x) + most).astype(unsigned) > 2 * most for x in inputs
+        )
 
     @property
     def shortcut(self) -> Reducer | None:
