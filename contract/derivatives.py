@@ -1,4 +1,4 @@
-"""The primitive's derivatives. None holds an array of all terms, and each can be taken again.
+"""The primitive's derivatives. None holds all of a product's terms, and each can be taken again.
 
 A selecting step follows its winner. SUM and LOGSUMEXP give sums of weighted terms, which are
 folds too. Any other step differentiates its plain lowering.
@@ -30,6 +30,7 @@ from contract.rules import with_zeros
 from semiring.elements import is_float
 
 _MASKED_DEPTH = 48
+_KEPT_WEIGHTS = 1 << 20
 
 Labelled = tuple[Any, Labels]
 Tangents = Sequence[Any | None]
@@ -107,6 +108,8 @@ def _fold_jvp(site: _Site, tangents: Tangents) -> tuple[list[Any], Tangents]:
         return run(site.program, site.arrays), []
     if isinstance(reducer, Selection):
         return _selection_jvp(site, reducer, tangents)
+    if isinstance(reducer, LogSum) and _is_thin(site) and not reducer.detailed:
+        return _through(lambda xs: [_log_by_weights(site, reducer, xs)], site.arrays, tangents)
     if isinstance(reducer, LogSum):
         return _log_jvp(site, reducer, tangents)
     results = run(site.program, site.arrays)
@@ -168,6 +171,28 @@ def _weighted_sums(site: _Site, base: Summand, inputs: list[Labelled], tangents:
             tangent, labels = jnp.broadcast_to(tangent, site.program.shape(fold.kept)), fold.kept
         terms += site.run(Slope(base, position), [*inputs, (tangent, labels)])
     return sum(terms[1:], terms[0])
+
+
+def _is_thin(site: _Site) -> bool:
+    """Whether the terms fit in cache, and are no more than one operand's entries."""
+    terms = site.program.extent(site.fold.kept + site.fold.summed)
+    most = min(_KEPT_WEIGHTS, max(x.size for x in site.arrays))
+    return terms <= most and site.program.backend in ("auto", "plain")
+
+
+def _log_by_weights(site: _Site, reducer: LogSum, arrays: list[Any]) -> Any:
+    """The step by way of an array of weights, so that its derivative needs no further `exp`."""
+    fold, labels = site.fold, max(site.inputs, key=lambda each: (each[0].size, len(each[1])))[1]
+    labels += tuple(label for label in fold.kept + fold.summed if label not in labels)
+    inputs = [(x, view.labels) for x, view in zip(arrays, fold.inputs)]
+    (peak,) = site.run(reducer.peaks, [(lax.stop_gradient(x), own) for x, own in inputs])
+    is_finite, axes = jnp.isfinite(peak), [(label,) for label in labels]
+    inputs.append((jnp.where(is_finite, peak, np.inf), fold.kept))
+    entries = tuple(arranged(site.program, x, own, axes) for x, own in inputs)
+    total = Exponential(reducer, False).summand(entries).sum([labels.index(k) for k in fold.summed])
+    kept = [label for label in labels if label in fold.kept]
+    total = total.transpose([kept.index(label) for label in fold.kept])
+    return peak + jnp.log(jnp.where(is_finite, total, 1))
 
 
 def _log_jvp(site: _Site, reducer: LogSum, tangents: Tangents) -> tuple[list[Any], Tangents]:

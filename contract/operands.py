@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -106,6 +107,11 @@ def narrow(x: Any, position: int) -> Any:
 
 
 def _canonical(dtype: Any, position: int) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(_native(dtype, position)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _native(dtype: Any, position: int) -> Any:
     native = (
         dtype.newbyteorder("=") if isinstance(dtype, np.dtype) and not dtype.isnative else dtype
     )
@@ -114,7 +120,7 @@ def _canonical(dtype: Any, position: int) -> np.dtype:
         raise TypeError(
             f"operand {position} has dtype {dtype}. Pass a dense array of numbers of up to 64 bits."
         )
-    return np.dtype(jax.dtypes.canonicalize_dtype(native))
+    return native
 
 
 def check_range(arrays: Sequence[Any], algebra: Algebra) -> None:

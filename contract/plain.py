@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from contract import tiny
 from contract.dot import dot
 from contract.interpreter import arranged, interpret, own_index
 from contract.kernels.arithmetic import is_light
@@ -68,7 +69,10 @@ def _fold(program: Program, fold: Fold, arrays: list[Any], differentiable: bool)
     else:
         rows = math.prod(shape)
     whole = [program.parallel in group for group in groups]
-    results = _in_blocks(fold.reducer, inputs, shape, depth, rows, whole)
+    if not differentiable and tiny.goes_at_once(program, fold):
+        results = _at_once(fold.reducer, inputs, shape, depth)
+    else:
+        results = _in_blocks(fold.reducer, inputs, shape, depth, rows, whole)
     order = [label for group in groups for label in group]
     axes = [order.index(label) for label in fold.kept]
     return [result.reshape(program.shape(order)).transpose(axes) for result in results]
@@ -79,6 +83,15 @@ def _align(program: Program, fold: Fold, groups: list[Labels], view: View, array
     if len(array) in (1, program.extent(fold.summed)):
         return _Input(array, None)
     return _Input(array, lambda index: own_index(program, fold, view, index))
+
+
+def _at_once(reducer: Reducer, inputs: list[_Input], shape: tuple[int, ...], depth: int) -> Parts:
+    index = lax.broadcasted_iota(reducer.index_dtype, (depth, *shape), 0)
+    entries = tuple(
+        x.array[x.position(np.arange(depth))] if x.position else x.array for x in inputs
+    )
+    state = tuple(jnp.broadcast_to(x, shape) for x in reducer.at_once(entries, index))
+    return reducer.finish(state, tuple(x[0] for x in entries))
 
 
 def _in_blocks(

@@ -18,6 +18,7 @@ from contract.program import Labels
 from contract.steps import make_steps
 from contract.subscripts import Name, Subscripts
 from contract.tiles.limits import Limit, frozen_tile
+from contract.tiny import MOST_FOLDS
 from semiring.algebra import specialise, state_of
 from semiring.definition import Semiring
 from semiring.elements import Parts
@@ -85,9 +86,10 @@ def design(request: Request) -> tuple[Equation, Contraction, Parts]:
         return _order(inputs, equation.output, sizes, None if in_turn else request.optimize)
 
     steps = make_steps(equation.inputs, equation.output, sizes, order)
-    contraction = Contraction(
-        algebra, equation.inputs, equation.output, sizes, steps, request.backend
-    )
+    # The parts of a long plan, such as its tiles and derivatives, keep to the kernels of the whole.
+    is_long = request.backend == "auto" and len(steps) > MOST_FOLDS
+    backend = "kernels" if is_long else request.backend
+    contraction = Contraction(algebra, equation.inputs, equation.output, sizes, steps, backend)
     return equation, contraction, captured
 
 

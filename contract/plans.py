@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from contract import operands as intake
 from contract import plotting, report
 from contract.contraction import Operands
+from contract.direct import shortened
 from contract.errors import PlanError
 from contract.explicit import with_auto_axes
 from contract.operands import Packed
@@ -46,8 +47,12 @@ class Plan:
         diagonals = map(self.equation.has_diagonal, range(len(request.forms)))
         self._may_pack = uniform and self.contraction.is_packable and not any(diagonals)
         self._compiled: dict[Job, Callable[..., Any]] = {}
+        self._direct = shortened(self._call, request.semiring)
 
     def __call__(self, *operands: Any) -> Any:
+        return self._direct(*operands)
+
+    def _call(self, *operands: Any) -> Any:
         plan, arrays = self.admit(operands)
         return plan.execute(value, arrays)
 

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from contract import operands as intake
+from contract.direct import shortened
+from contract.kernels.host import current_backend
 from contract.order import Optimize
 from contract.plans import Plan, prepare, value
 from contract.subscripts import Name, split
 from semiring.definition import Semiring
 from semiring.registry import get
+
+_AUTO = "auto"
+_NAMES = (str, Semiring)
 
 
 def einsum(
@@ -34,9 +40,23 @@ def einsum(
     >>> einsum("ij,j->i", [[0.0, 1.0], [2.0, 0.0]], [5.0, 3.0], semiring="max_plus")
     Array([5., 7.], dtype=float32)
     """
-    planned, arrays = prepare(*split(arguments), semiring, optimize, max_bytes, tile)
+    has_defaults = optimize is _AUTO and max_bytes is None and tile is None
+    if has_defaults and arguments and type(arguments[0]) is str and type(semiring) in _NAMES:
+        return _direct(arguments[0], semiring, current_backend())(*arguments[1:])
+    return _einsum(*arguments, semiring=semiring, options=(optimize, max_bytes, tile))
+
+
+def _einsum(*arguments: Any, semiring: Any, options: tuple[Any, ...] = (_AUTO, None, None)) -> Any:
+    planned, arrays = prepare(*split(arguments), semiring, *options)
     planned.check()
     return planned.execute(value, arrays)
+
+
+@functools.lru_cache(maxsize=256)
+def _direct(equation: str | None, semiring: Semiring | str, backend: str) -> Callable[..., Any]:
+    """A function of the operands alone. Without an equation it is `matmul`."""
+    call = _matmul if equation is None else functools.partial(_einsum, equation)
+    return shortened(functools.partial(call, semiring=semiring), get(semiring))
 
 
 def plan(
@@ -66,6 +86,12 @@ def matmul(a: Any, b: Any, *, semiring: Semiring | str = "plus_times") -> Any:
     Array([[0, 4],
            [1, 0]], dtype=int32)
     """
+    if type(semiring) in _NAMES:
+        return _direct(None, semiring, current_backend())(a, b)
+    return _matmul(a, b, semiring=semiring)
+
+
+def _matmul(a: Any, b: Any, semiring: Semiring | str) -> Any:
     arrays, ((left, _), (right, _)) = intake.accept((a, b), get(semiring))
     if not left or not right:
         raise ValueError(
@@ -78,4 +104,4 @@ def matmul(a: Any, b: Any, *, semiring: Semiring | str = "plus_times") -> Any:
             f"{right[-2:][0]} in operand 1 (shape {right})."
         )
     rows, columns = "i" * (len(left) > 1), "k" * (len(right) > 1)
-    return einsum(f"...{rows}j,...j{columns}->...{rows}{columns}", *arrays, semiring=semiring)
+    return _einsum(f"...{rows}j,...j{columns}->...{rows}{columns}", *arrays, semiring=semiring)

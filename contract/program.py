@@ -64,7 +64,7 @@ class Program:
     folds: tuple[Fold, ...]
     results: tuple[int, ...]
     backend: str
-    """"auto", "plain", or the name of a vector unit."""
+    """A name that `contract.backend` takes."""
     parallel: int | None = None
     """The label that a data-parallel caller is likeliest to have cut across devices."""
 

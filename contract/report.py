@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,7 +36,6 @@ class StepReport(NamedTuple):
 
 def steps(equation: Equation, tiling: Tiling) -> tuple[StepReport, ...]:
     contraction = tiling.contraction
-    reason = None if contraction.uses_dot else why_plain(contraction.program)
     itemsize = sum(dtype.itemsize for dtype in contraction.algebra.dtypes)
     blocks = {
         position: (block, own)
@@ -44,11 +44,14 @@ def steps(equation: Equation, tiling: Tiling) -> tuple[StepReport, ...]:
         for own, position in enumerate(stage.positions)
     }
 
+    reason_for = functools.cache(why_plain)
+
     def report(position: int, step: Step) -> StepReport:
         *inputs, kept = (
             tuple(equation.names[k] for k in each) for each in (*step.inputs, step.kept)
         )
         block, own = blocks.get(position, (contraction, position))
+        reason = None if contraction.uses_dot else reason_for(block.program)
         if contraction.uses_dot:
             kernel = "XLA dot" if len(inputs) == 2 else "XLA sum"
         else:

@@ -48,11 +48,13 @@ current_backend = _backend.get
 def backend(name: str) -> Iterator[None]:
     """For tests and benchmarks: choose how the plans built in this block run.
 
-    "plain" is the plain lowering, and "dense" is the kernels without pruning. A vector unit's name
-    gives its tiles, which run on any host, since LLVM splits a vector that is too wide.
+    "plain" is the plain lowering, "kernels" is the kernels even for tiny steps, and "dense" is that
+    without pruning. A vector unit's name gives its tiles, which run on any host, since LLVM splits
+    a vector that is too wide.
     """
-    if name not in ("auto", "plain", "dense", *UNITS):
-        raise ValueError(f'unknown back end "{name}". Use auto, plain, dense, {", ".join(UNITS)}.')
+    names = ("auto", "plain", "kernels", "dense", *UNITS)
+    if name not in names:
+        raise ValueError(f'unknown back end "{name}". Use {", ".join(names)}.')
     token = _backend.set(name)
     try:
         yield
@@ -84,7 +86,7 @@ def _features() -> Any:
 def unit_for(name: str) -> Unit:
     if name == "dense":
         return replace(unit_for("auto"), prunes=False)
-    if name != "auto":
+    if name not in ("auto", "kernels"):
         return UNITS[name]
     has = _features().get
     suffix = "-fma" if has("sse4a") and has("fma") else ""  # only AMD has sse4a

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
+from contract import tiny
 from contract.arena import lay_out
 from contract.kernels import host, loading, runtime
 from contract.kernels.choice import choose, obstacle
@@ -29,7 +30,11 @@ def why_plain(program: Program) -> str | None:
     if program.backend == "plain":
         return "it was asked for"
     reasons = map(obstacle, dict.fromkeys(fold.reducer for fold in program.folds))
-    return next(filter(None, reasons), None) or loading.failure()
+    if reason := next(filter(None, reasons), None):
+        return reason
+    if program.backend == "auto" and tiny.is_tiny(program):
+        return "so few terms take less time than the call of a kernel"
+    return loading.failure()
 
 
 def prepare(

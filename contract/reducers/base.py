@@ -8,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from contract.program import Draft, Fold
 from semiring.algebra import Dtypes
@@ -65,6 +67,14 @@ class Reducer(abc.ABC):
 
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         return state
+
+    def at_once(self, inputs: Parts, index: Any) -> Parts:
+        """The state of the terms along the first axis, in the fewest operations that XLA fuses.
+
+        `merge` must read no input.
+        """
+        terms = tuple(jnp.broadcast_arrays(*self.term(inputs, index), index)[:-1])
+        return lax.reduce(terms, self.identity, lambda a, b: self.merge(a, b, inputs), (0,))
 
     @property
     def index_dtype(self) -> np.dtype:

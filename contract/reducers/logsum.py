@@ -20,7 +20,7 @@ import numpy as np
 from contract.program import Draft, Fold, View, sides
 from contract.reducers.base import OrdinarySum, Reducer
 from contract.reducers.product import Product
-from contract.reducers.selection import Selection
+from contract.reducers.selection import Selection, best_of
 from semiring.algebra import Algebra, Dtypes, specialise
 from semiring.builtins import MAX_PLUS
 from semiring.elements import Parts
@@ -58,6 +58,11 @@ class LogSum(Product):
     def shortcut(self) -> Reducer | None:
         return None  # beside an exp, tracking NaN costs too little to compile a second kernel
 
+    @property
+    def peaks(self) -> Selection:
+        """The greatest of the same terms."""
+        return Selection(self.algebra, self.arity)
+
     def term(self, inputs: Parts, index: Any) -> Parts:
         (value,) = self.product(inputs)
         peak = jnp.where(value > -np.inf, value, self.identity[0])
@@ -77,6 +82,13 @@ class LogSum(Product):
 
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         return _outputs(state[0], state[1], self.detailed)
+
+    def at_once(self, inputs: Parts, index: Any) -> Parts:
+        (value,) = self.product(inputs)
+        peak = best_of(value, self.identity[0], jnp.greater)
+        gap = value - peak
+        weights = self.with_nan(jnp.exp(jnp.where(gap > -1000, gap, -1000)), inputs)
+        return peak, jnp.maximum(weights.sum(0), 1)  # an infinite peak has no weight of its own
 
     def has_product_form(self, fold: Fold, sizes: Sequence[int]) -> bool:
         """Whether `fold` is enough of a matrix product for the product form to pay."""

@@ -53,9 +53,9 @@ class Mapped(Product):
         parts = self.mapper(*inputs[: self.arity], *closed_over)
         return tuple(part.astype(dtype) for part, dtype in zip(parts, self.algebra.dtypes))
 
-    def poisoned(self, inputs: Parts) -> Any:
+    def poisons(self, inputs: Parts) -> Parts:
         (value,) = self.product(inputs)
-        return value != value
+        return (value != value,)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class MappedSelection(Mapped, Selection):
 
 @dataclass(frozen=True)
 class MappedLogSum(Mapped, LogSum):
-    pass
+    @property
+    def peaks(self) -> Selection:
+        return MappedSelection(self.algebra, self.arity, mapper=self.mapper, operands=self.operands)
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Product(Reducer):
 
     def poisoned(self, inputs: Parts) -> Any:
         """Whether a term makes its output NaN."""
-        return functools.reduce(operator.or_, self._outside(inputs))
+        return functools.reduce(operator.or_, self.poisons(inputs))
 
     def with_nan(self, value: Any, inputs: Parts) -> Any:
         if not self.tracks_nan:
@@ -74,9 +74,10 @@ class Product(Reducer):
         return replace(self, trusting=True) if self.tracks_nan else None
 
     def declines(self, inputs: Parts) -> Parts:
-        return self._outside(inputs) if self.trusting else ()
+        return self.poisons(inputs) if self.trusting else ()
 
-    def _outside(self, inputs: Parts) -> Parts:
+    def poisons(self, inputs: Parts) -> Parts:
+        """Flags, any of which makes a term's output NaN."""
         floats = [x for x in inputs[: self.operand_count] if is_float(x.dtype)]
         return tuple(map(self.algebra.outside, floats))
 

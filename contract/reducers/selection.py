@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from contract.reducers.base import Contest, Reducer, trace_method
 from contract.reducers.product import Product
@@ -15,6 +17,19 @@ from semiring.elements import Parts, is_float
 from semiring.recognition import Known
 
 INDEX = np.dtype("int32")
+_ONE_REDUCTION = 512
+
+
+def best_of(terms: Any, zero: Any, beats: Callable[[Any, Any], Any]) -> Any:
+    """The best along the first axis, where NaN counts as zero.
+
+    NaN goes before the reduction, which may start from any term in place of its initial value.
+    """
+
+    def better(a: Any, b: Any) -> Any:
+        return jnp.where(beats(b, a), b, a)
+
+    return lax.reduce(better(zero, terms), zero, better, (0,))
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,19 @@ class Selection(Product):
         if self.indexed:
             wins |= (b[0] == a[0]) & (b[1] < a[1])
         return tuple(jnp.where(wins, y, x) for x, y in zip(a, b))
+
+    def at_once(self, inputs: Parts, index: Any) -> Parts:
+        if not self.indexed and index.size <= _ONE_REDUCTION:
+            return super().at_once(inputs, index)
+        # NaN and the index take reductions of their own, or XLA would not vectorise this.
+        terms = jnp.broadcast_to(self.product(inputs)[0], index.shape)
+        best = best_of(terms, self.identity[0], self.beats)
+        if self.tracks_nan:
+            counts = (flags.sum(0, best.dtype) for flags in self.poisons(inputs))
+            best = jnp.where(sum(counts) > 0, np.nan, best)
+        if not self.indexed:
+            return (best,)
+        return best, jnp.where(terms == best, index, len(terms)).min(0)
 
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         if not self.indexed:
