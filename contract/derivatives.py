@@ -16,11 +16,11 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from contract.interpreter import arranged, interpret, own_index
+from contract.interpreter import arranged, interpret
 from contract.plain import run_plain
-from contract.primitive import fold_p, run
-from contract.program import Draft, Fold, Labels, Program
-from contract.reducers.base import Reducer
+from contract.primitive import fold_p, run, run_fold
+from contract.program import Fold, Labels, Program
+from contract.reducers.base import Reducer, pointed_labels
 from contract.reducers.logsum import LogSum, peak_reducer
 from contract.reducers.product import Summation
 from contract.reducers.selection import Selection
@@ -57,11 +57,7 @@ class _Site:
         labels = dict.fromkeys([*self.fold.summed, *(k for _, each in inputs for k in each)])
         present = {label for _, each in inputs for label in each}
         summed = tuple(label for label in labels if label in present and label not in kept)
-        draft = Draft(self.program.sizes)
-        views = [draft.array(each, x.dtype) for x, each in inputs]
-        results = draft.fold(reducer, views, kept, summed)
-        program = draft.finish(len(views), results, self.program.backend, self.program.parallel)
-        return run(program, [x for x, _ in inputs])
+        return run_fold(reducer, inputs, kept, summed, self.program.backend, self.program.parallel)
 
 
 def _jvp(primals: Sequence[Any], given: Sequence[Any], *, program: Program) -> Any:
@@ -128,33 +124,13 @@ def _selection_jvp(
     program, fold = site.program, site.fold
     results = site.run(replace(reducer, indexed=True), site.inputs)
     winner, depth = results[1], program.extent(fold.summed)
-    # Masking every term is far cheaper per term than a gather, and keeps to generated kernels.
+    # Masking every term is far cheaper per term than going to a winner.
     largest = max(x.size for x in site.arrays)
-    if depth <= _MASKED_DEPTH or (winner.size >= 8 and winner.size * depth <= largest):
-        index = jnp.arange(depth, dtype=winner.dtype).reshape(program.shape(fold.summed))
-        inputs = [*site.inputs, (index, fold.summed), (winner, fold.kept)]
-        tangent = _weighted_sums(site, Winning(reducer), inputs, tangents)
-    else:
-        tangent = _through(lambda xs: _gathered(site, reducer, xs, winner), site.arrays, tangents)[
-            1
-        ]
+    masks = depth <= _MASKED_DEPTH or (winner.size >= 8 and winner.size * depth <= largest)
+    index = jnp.arange(depth, dtype=winner.dtype).reshape(program.shape(fold.summed))
+    inputs = [*site.inputs, (index, fold.summed), (winner, fold.kept)]
+    tangent = _weighted_sums(site, Winning(reducer, not masks), inputs, tangents)
     return results[: len(reducer.results)], [tangent]
-
-
-def _gathered(site: _Site, reducer: Selection, arrays: list[Any], winner: Any) -> Any:
-    """The winning terms, or 0 where nothing wins."""
-    program, fold, alive, entries = site.program, site.fold, winner >= 0, []
-    for i, (x, view) in enumerate(zip(arrays, fold.inputs)):
-        x = arranged(program, x, view.labels, (*((label,) for label in fold.kept), fold.summed))
-        if x.shape[-1] > 1:
-            index = own_index(program, fold, view, jnp.maximum(winner, 0))[..., None]
-            x = jnp.take_along_axis(
-                x, index, -1, mode="promise_in_bounds", wrap_negative_indices=False
-            )
-        # Where nothing wins, `mul` must not see an infinity: 0 times its slope would be NaN.
-        is_operand = i < reducer.operand_count
-        entries.append(jnp.where(alive, x[..., 0], x.dtype.type(1)) if is_operand else x[..., 0])
-    return jnp.where(alive, reducer.as_written(tuple(entries))[0], 0)
 
 
 def _weighted_sums(site: _Site, base: Summand, inputs: list[Labelled], tangents: Tangents) -> Any:
@@ -169,6 +145,10 @@ def _weighted_sums(site: _Site, base: Summand, inputs: list[Labelled], tangents:
             continue
         if not labels:  # spread over the outputs, its transpose is still a matrix product
             tangent, labels = jnp.broadcast_to(tangent, site.program.shape(fold.kept)), fold.kept
+        if base.pointer:  # its transpose is then a scatter into whole rows
+            pointed = pointed_labels(fold) or fold.summed
+            order = sorted(range(len(labels)), key=lambda axis: labels[axis] in pointed)
+            tangent, labels = tangent.transpose(order), tuple(labels[axis] for axis in order)
         terms += site.run(Slope(base, position), [*inputs, (tangent, labels)])
     return sum(terms[1:], terms[0])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ from contract.report import count
 from contract.subscripts import Subscripts, split
 from semiring.bindings import bindings
 from semiring.builtins import PLUS_TIMES
+from semiring.caching import Cache
 from semiring.display import html_table
 from semiring.elements import Parts
 from semiring.monoid import specialise_pair
@@ -205,19 +206,14 @@ def _prepare(
         raise TypeError(f'map_reduce takes subscripts such as "id,jd->ij", not {subscripts!r}.')
     with naming(subscripts, "map_reduce"):
         arrays, forms = intake.accept((a,) if b is None else (a, b), PLUS_TIMES)
-        backend = backend or current_backend()
-        slot = _slot(
-            subscripts, forms, backend, jax.enable_x64.value, bindings(map, reduce, identity)
-        )
-        if slot:
-            return slot[0], arrays
-        with jax.numpy_dtype_promotion("standard"):
-            plan = MapReducePlan(subscripts, forms, (map, reduce, identity), backend)
-    if not plan.captured:  # a traced value must not outlive its trace
-        slot.append(plan)
-    return plan, arrays
+        backend, functions = backend or current_backend(), (map, reduce, identity)
+
+        def make() -> MapReducePlan:
+            with jax.numpy_dtype_promotion("standard"):
+                return MapReducePlan(subscripts, forms, functions, backend)
+
+        key = subscripts, forms, backend, jax.enable_x64.value, bindings(*functions)
+        return _plans.get(key, make), arrays
 
 
-@functools.lru_cache(maxsize=256)
-def _slot(*key: Hashable) -> list[MapReducePlan]:
-    return []
+_plans: Cache[MapReducePlan] = Cache(lambda plan: plan.captured)

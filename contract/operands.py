@@ -32,7 +32,7 @@ def accept(operands: Sequence[Any], ring: Semiring) -> tuple[list[Any], tuple[Fo
     """Each operand as an array, a Python scalar or a tuple of those, and its form."""
     arrays, forms = [], []
     for position, x in enumerate(operands):
-        if type(x) is np.ndarray:
+        if type(x) is np.ndarray and x.dtype.isnative:
             form: Form = x.shape, (x.dtype, False)
         elif isinstance(x, tuple) and ring.parts:
             x, form = _accept_parts(x, position, ring)
@@ -66,6 +66,8 @@ def _accept(x: Any, position: int) -> tuple[Any, Form]:
         return _accept(jnp.asarray(x), position)
     except ValueError as error:
         raise ValueError(f"operand {position} is not a rectangular array: {error}") from None
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype == object:  # NumPy takes a sparse matrix, or None, for a scalar
         _canonical(array.dtype, position)
     if type(x) in _PYTHON_SCALARS:
@@ -107,20 +109,16 @@ def narrow(x: Any, position: int) -> Any:
 
 
 def _canonical(dtype: Any, position: int) -> np.dtype:
-    return np.dtype(jax.dtypes.canonicalize_dtype(_native(dtype, position)))
-
-
-@functools.lru_cache(maxsize=1024)
-def _native(dtype: Any, position: int) -> Any:
-    native = (
-        dtype.newbyteorder("=") if isinstance(dtype, np.dtype) and not dtype.isnative else dtype
-    )
-    is_number = jnp.issubdtype(native, jnp.number) and native.char not in "gGm"
-    if not is_number and native != np.bool_:
+    if not _is_number(dtype):
         raise TypeError(
             f"operand {position} has dtype {dtype}. Pass a dense array of numbers of up to 64 bits."
         )
-    return native
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+@functools.lru_cache(maxsize=64)
+def _is_number(dtype: Any) -> bool:
+    return (jnp.issubdtype(dtype, jnp.number) and dtype.char not in "gGm") or dtype == np.bool_
 
 
 def check_range(arrays: Sequence[Any], algebra: Algebra) -> None:
@@ -131,9 +129,12 @@ def check_range(arrays: Sequence[Any], algebra: Algebra) -> None:
     for position, x in enumerate(arrays):
         if type(x) is int:
             least = most = x
-        elif isinstance(x, np.ndarray) and x.dtype.kind == "u" and x.itemsize >= dtype.itemsize:
-            if dtype.kind == "u":
-                continue
+        elif _may_not_fit(x, dtype):
+            if not isinstance(x, np.ndarray):  # its values may not be known
+                raise TypeError(
+                    f"operand {position} is {x.dtype}, and {dtype}, to which the operands are "
+                    "promoted, may not hold its values. Convert them to one dtype."
+                )
             top = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype)).max
             least, most = 0, int(x.max(initial=0, where=x != top))
         else:
@@ -143,6 +144,11 @@ def check_range(arrays: Sequence[Any], algebra: Algebra) -> None:
                 f"operand {position} holds {most}, which does not fit in {dtype}, to which the "
                 "operands are promoted. Convert them to a dtype that holds it."
             )
+
+
+def _may_not_fit(x: Any, dtype: np.dtype) -> bool:
+    is_unsigned = isinstance(x, np.ndarray | jax.Array) and x.dtype.kind == "u"
+    return is_unsigned and dtype.kind == "i" and x.dtype.itemsize >= dtype.itemsize
 
 
 def for_transfer(arrays: list[Any], may_pack: bool) -> Any:

@@ -19,7 +19,7 @@ from contract.dot import dot
 from contract.interpreter import arranged, interpret, own_index
 from contract.kernels.arithmetic import is_light
 from contract.program import Fold, Labels, Program, View
-from contract.reducers.base import Reducer, traced
+from contract.reducers.base import Reducer, pointed_labels, traced
 from semiring.elements import Parts
 
 _UNROLL = 16
@@ -38,6 +38,16 @@ def run_plain(
     return interpret(program, arrays, lambda fold, xs: _fold(program, fold, xs, differentiable))
 
 
+def partial_sums(outputs: int, depth: int) -> int:
+    """The most that a fold keeps of each output."""
+    return max(1, min(_BUSY // outputs, depth // _UNROLL, _MAX_LANES))
+
+
+def terms_held(outputs: int) -> int:
+    """The most terms that the derivative of a fold holds at once."""
+    return _UNROLL * max(_BLOCK, outputs)
+
+
 def _unroll(reducer: Reducer) -> int:
     """XLA repeats a heavy term's work in each fusion that needs it, so those are not unrolled."""
     return _UNROLL if is_light(traced(reducer)) else 1
@@ -52,6 +62,8 @@ class _Input(NamedTuple):
 
 
 def _fold(program: Program, fold: Fold, arrays: list[Any], differentiable: bool) -> list[Any]:
+    if pointed_labels(fold):
+        return [_by_pointers(program, fold, arrays)]
     # Labels that the same inputs have become one axis, which keeps the rank low.
     by_holders: dict[tuple[bool, ...], Labels] = {}
     for label in fold.kept:
@@ -76,6 +88,30 @@ def _fold(program: Program, fold: Fold, arrays: list[Any], differentiable: bool)
     order = [label for group in groups for label in group]
     axes = [order.index(label) for label in fold.kept]
     return [result.reshape(program.shape(order)).transpose(axes) for result in results]
+
+
+def _by_pointers(program: Program, fold: Fold, arrays: list[Any]) -> Any:
+    """Gather the terms that are pointed at, and add them up by the transpose of a gather."""
+    assert fold.reducer.pointer is not None
+    pointed, position = pointed_labels(fold), fold.reducer.pointer[1]
+    others = tuple(label for label in fold.kept + fold.summed if label not in pointed)
+    axes = [(label,) for label in others]
+    chosen = arranged(program, arrays[position], fold.inputs[position].labels, axes)
+
+    def gather(x: Any, view: View) -> Any:
+        x = arranged(program, x, view.labels, (*axes, pointed))
+        if x.shape[-1] > 1:
+            index = own_index(program, fold._replace(summed=pointed), view, jnp.maximum(chosen, 0))
+            x = jnp.take_along_axis(
+                x, index[..., None], -1, mode="promise_in_bounds", wrap_negative_indices=False
+            )
+        return jnp.broadcast_to(x[..., 0], program.shape(others))
+
+    entries = list(map(gather, arrays, fold.inputs))
+    entries[fold.reducer.pointer[0]] = jnp.maximum(chosen, 0)
+    (terms,) = fold.reducer.term(tuple(entries), None)
+    result = jax.ShapeDtypeStruct(program.shape(fold.kept), terms.dtype)
+    return jax.linear_transpose(lambda x: gather(x, fold.outputs[0]), result)(terms)[0]
 
 
 def _align(program: Program, fold: Fold, groups: list[Labels], view: View, array: Any) -> _Input:
@@ -168,8 +204,7 @@ def _sum(
 ) -> Parts:
     """The state of the terms from `start` to `stop`, with a leading axis of 1."""
     count = stop - start
-    lanes = max(1, min(_BUSY // math.prod(shape), count // _UNROLL, _MAX_LANES))
-    lanes = 1 << lanes.bit_length() - 1
+    lanes = 1 << partial_sums(math.prod(shape), count).bit_length() - 1
     shallow = tuple(x.array if x.array.shape[0] == 1 else None for x in inputs)
     absorb = jax.jit(reducer.absorb)  # traced once, however often it is unrolled
 

@@ -21,6 +21,7 @@ from contract.subscripts import Name, Subscripts
 from contract.tiles import Limit, Tiling, footprint
 from contract.tiles.limits import numbered
 from semiring.algebra import state_of
+from semiring.caching import Cache
 from semiring.elements import Parts
 from semiring.registry import get
 
@@ -229,15 +230,7 @@ def prepare(
 
 
 def plan_for(request: Request) -> Plan:
-    slot = _slot(request)
-    if slot:
-        return slot[0]
-    plan = Plan(request)
-    if not plan.captured:  # a traced value must not outlive its trace
-        slot.append(plan)
-    return plan
+    return _plans.get(request, lambda: Plan(request))
 
 
-@functools.lru_cache(maxsize=256)
-def _slot(request: Request) -> list[Plan]:
-    return []
+_plans: Cache[Plan] = Cache(lambda plan: plan.captured)

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from contract.program import Program
+from contract.program import Draft, Labels, Program
+from contract.reducers.base import Reducer
 from contract.rules import define
 from semiring.replay import vary_alike
 
@@ -22,6 +23,23 @@ fold_p = define("semiring_fold", "program", lambda own, *_: [own.buffers[i] for 
 def run(program: Program, arrays: Sequence[Any]) -> list[jax.Array]:
     """The program's results on these arguments."""
     return list(fold_p.bind(*vary_alike(arrays), program=program))
+
+
+def run_fold(
+    reducer: Reducer,
+    inputs: Sequence[tuple[Any, Labels]],
+    kept: Labels,
+    summed: Labels,
+    backend: str,
+    parallel: int | None = None,
+) -> list[jax.Array]:
+    """The results of one fold of labelled arrays."""
+    sizes = {label: size for x, labels in inputs for label, size in zip(labels, jnp.shape(x))}
+    draft = Draft([sizes.get(label, 1) for label in range(max(sizes, default=0) + 1)])
+    views = [draft.array(labels, x.dtype) for x, labels in inputs]
+    results = draft.fold(reducer, views, kept, summed)
+    program = draft.finish(len(views), results, backend, parallel if parallel in sizes else None)
+    return run(program, [x for x, _ in inputs])
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, program: Program) -> Any:

@@ -35,7 +35,7 @@ def goes_at_once(program: Program, fold: Fold) -> bool:
 @functools.lru_cache(maxsize=512)
 def _most_terms(reducer: Reducer) -> int:
     scalar = traced(reducer)
-    if scalar.gate is not None or reads(scalar, scalar.merge):
+    if scalar.gate is not None or scalar.pointer or reads(scalar, scalar.merge):
         return 0
     weight = operations.weight(walk(scalar.absorb))
     return 2048 if weight <= 10 else 600 if weight <= 48 else 0

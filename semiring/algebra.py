@@ -13,6 +13,7 @@ import numpy as np
 
 from semiring import elements
 from semiring.bindings import bindings
+from semiring.caching import Cache
 from semiring.definition import Semiring
 from semiring.elements import Parts, highest, is_float, is_integer, lowest
 from semiring.expression import Expression, trace, walk
@@ -233,18 +234,10 @@ def state_of(ring: Semiring) -> Hashable:
 
 def specialise(ring: Semiring, dtypes: Dtypes) -> tuple[Algebra, Parts]:
     """`ring` for operands promoted to `dtypes`, and the traced values its operators close over."""
-    slot = _slot(ring, dtypes, state_of(ring))
-    if slot:
-        return slot[0], ()
-    algebra, captured = _specialise(ring, dtypes)
-    if not captured:
-        slot.append(algebra)
-    return algebra, captured
+    return _algebras.get((ring, dtypes, state_of(ring)), lambda: _specialise(ring, dtypes))
 
 
-@functools.lru_cache(maxsize=256)
-def _slot(*key: Hashable) -> list[Algebra]:
-    return []
+_algebras: Cache[tuple[Algebra, Parts]] = Cache(lambda pair: pair[1])
 
 
 def _specialise(ring: Semiring, dtypes: Dtypes) -> tuple[Algebra, Parts]:

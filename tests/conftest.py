@@ -40,8 +40,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="runs with JAX_PLATFORMS=cpu"))
 
 
-@pytest.fixture(params=["auto", "plain"])
-def lowering(request):
+@pytest.fixture(autouse=True)
+def on_kernels(request):
+    """Most tests are tiny, and by default would never reach a kernel."""
+    is_default = request.node.get_closest_marker("default_backend")
+    with contract.backend("auto" if is_default else "kernels"):
+        yield
+
+
+@pytest.fixture(params=["kernels", "plain"])
+def lowering(request, on_kernels):
     """Runs a test on the kernels and on the plain lowering."""
     with contract.backend(request.param):
         yield request.param

@@ -112,6 +112,14 @@ class Cursor:
             rest.set(rest.get() // axis[_COUNT])
             self._move(axis, self._position(axis, digit))
 
+    def jump(self, visit: Value) -> None:
+        """Like `seek`, without a division if there is one axis. `advance` may not follow."""
+        with self._function.either(self._axes[0].equals(1)) as otherwise:
+            for view, offset in self._offsets.items():
+                offset.set(visit * self._axes[1 + _STRIDES + view])
+            otherwise()
+            self.seek(visit)
+
     def advance(self) -> None:
         """Go to the next visit, or from the last to the first."""
         current = self._function.variable(0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from contract.kernels import across, along, axes, matrices, operations
+from contract.kernels import across, along, axes, matrices, operations, pointed
 from contract.kernels.axes import Axes, Axis
 from contract.kernels.blocks import Matrices
 from contract.kernels.builder import Function
@@ -37,6 +37,8 @@ def choose(program: Program, fold: Fold, unit: Unit) -> Launch:
             for label in reversed(labels)
         )
 
+    if by_winners := pointed.option(fold, axes_of):
+        return by_winners[1](_tasks(by_winners[0]))
     kept, summed = axes_of(fold.kept), axes_of(fold.summed)
     if axes.visits(kept) * axes.visits(summed) < _TINY:
         return _tiny(fold.reducer, kept, summed, unit)

@@ -33,7 +33,7 @@ def split_deep(program: Program) -> Program:
 
 def _pieces(program: Program, fold: Fold) -> int:
     count = program.extent(fold.summed) // _PIECE
-    if count < 4:
+    if count < 4 or fold.reducer.pointer:
         return 1
     outputs, reducer = program.extent(fold.kept), fold.reducer
     counts_terms = len(reducer.dtypes) in inputs_of(traced(reducer).absorb)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +15,7 @@ from contract.reducers.choice import reducer_for
 from contract.reducers.product import Summation
 from semiring.algebra import Algebra, Dtypes, as_parts, specialise
 from semiring.builtins import BUILT_IN, PLUS_TIMES
+from semiring.caching import Cache
 from semiring.definition import Semiring
 from semiring.elements import Parts, is_float
 from semiring.operator import Operator, make_operator
@@ -120,10 +120,14 @@ def with_star(ring: Semiring, dtypes: Dtypes) -> tuple[Kleene, Parts]:
             )
         if not is_float(dtypes[0]):  # a sum over a cycle is a fraction or infinite
             algebra, captured = specialise(ring, (np.dtype(jnp.result_type(float)),))
-    slot = _slot(algebra)
-    if slot:
-        return slot[0], captured
-    standard = _standard_star(algebra)
+    return _starred.get(algebra, lambda: _with_star(algebra, captured))
+
+
+_starred: Cache[tuple[Kleene, Parts]] = Cache(lambda pair: pair[1])
+
+
+def _with_star(algebra: Algebra, captured: Parts) -> tuple[Kleene, Parts]:
+    ring, standard = algebra.semiring, _standard_star(algebra)
     star = ring.star or standard
     if star is None:
         raise ValueError(
@@ -131,15 +135,7 @@ def with_star(ring: Semiring, dtypes: Dtypes) -> tuple[Kleene, Parts]:
             "Where that sum exists, give it as Semiring(..., star=)."
         )
     starrer, more = _operator(algebra, star)
-    kleene = Kleene(algebra, starrer, star is standard or algebra.is_lattice)
-    if not captured + more:
-        slot.append(kleene)
-    return kleene, captured + more
-
-
-@functools.lru_cache(maxsize=256)
-def _slot(algebra: Algebra) -> list[Kleene]:
-    return []
+    return Kleene(algebra, starrer, star is standard or algebra.is_lattice), captured + more
 
 
 def _standard_star(algebra: Algebra) -> Callable[[Any], Any] | None:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from contract import derivatives, lowering  # noqa: F401 - they give the primitive its rules
-from contract.primitive import run
-from contract.program import Draft, Labels
+from contract.primitive import run_fold
+from contract.program import Labels
 from contract.reducers.base import Reducer
 from contract.reducers.choice import reducer_for
 from semiring.algebra import Algebra
@@ -31,11 +31,8 @@ def fold(
     reducer: Reducer, inputs: Sequence[tuple[Any, Labels]], kept: Labels, backend: str
 ) -> Parts:
     """Run one fold, which sums the labels that are not `kept`. Labels count up from 0."""
-    sizes = {label: size for x, labels in inputs for label, size in zip(labels, jnp.shape(x))}
-    draft = Draft([sizes.get(label, 1) for label in range(max(sizes, default=0) + 1)])
-    views = [draft.array(labels, x.dtype) for x, labels in inputs]
-    results = draft.fold(reducer, views, kept, tuple(sorted(set(sizes) - set(kept))))
-    return tuple(run(draft.finish(len(views), results, backend), [x for x, _ in inputs]))
+    summed = {label for _, labels in inputs for label in labels} - set(kept)
+    return tuple(run_fold(reducer, inputs, kept, tuple(sorted(summed)), backend))
 
 
 def identity(algebra: Algebra, shape: tuple[int, ...]) -> Parts:

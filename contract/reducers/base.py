@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.program import Draft, Fold
+from contract.program import Draft, Fold, Labels
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
 from semiring.expression import Expression, Node, trace
@@ -28,6 +28,10 @@ class Reducer(abc.ABC):
 
     gate: int | None = None
     """A boolean input. Where it is false the terms do not matter, so they may be skipped."""
+
+    pointer: tuple[int, int] | None = None
+    """Two inputs, of which the first counts some labels row-major. A term is 0 unless they are
+    equal, and it is worth going straight to those that are not."""
 
     sums_products = False
     """Whether the state is one ordinary sum, so that a multiply-add may round once."""
@@ -124,6 +128,14 @@ class OrdinarySum(Reducer):
         return (a[0] + b[0],)
 
 
+def pointed_labels(fold: Fold) -> Labels:
+    """The labels that the reducer's `pointer` counts."""
+    if fold.reducer.pointer is None:
+        return ()
+    counter, pointer = (fold.inputs[i].labels for i in fold.reducer.pointer)
+    return tuple(label for label in counter if label not in pointer)
+
+
 class Contest(NamedTuple):
     """A term that never gets worse as either of its two entries gets better."""
 
@@ -151,6 +163,7 @@ class Traced:
     declines: Expression
     matters: Expression
     gate: int | None
+    pointer: tuple[int, int] | None
     sums_products: bool
     contest: Contest | None
 
@@ -181,6 +194,7 @@ def traced(reducer: Reducer) -> Traced:
         trace_method(reducer, lambda inputs, *_: reducer.declines(inputs)),
         trace_method(reducer, lambda inputs, *_: reducer.matters(inputs)),
         reducer.gate,
+        reducer.pointer,
         reducer.sums_products,
         reducer.contest(),
     )

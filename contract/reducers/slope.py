@@ -24,6 +24,9 @@ class Summand(Protocol):
     def gate(self) -> int | None: ...
 
     @property
+    def pointer(self) -> tuple[int, int] | None: ...
+
+    @property
     def dtypes(self) -> Dtypes: ...
 
     @property
@@ -40,6 +43,8 @@ class Exponential:
 
     step: LogSum
     gated: bool
+
+    pointer = None
 
     @property
     def gate(self) -> int | None:
@@ -72,8 +77,14 @@ class Winning:
     """The term if it wins, else 0. After a step's inputs come its index and the winner's."""
 
     step: Selection
+    is_sparse: bool
+    """Whether to go to each winner, in place of masking all terms."""
 
     gate = None
+
+    @property
+    def pointer(self) -> tuple[int, int] | None:
+        return (len(self.step.dtypes), len(self.step.dtypes) + 1) if self.is_sparse else None
 
     @property
     def dtypes(self) -> Dtypes:
@@ -107,6 +118,10 @@ class Slope(OrdinarySum):
     @property
     def gate(self) -> int | None:  # type: ignore[override]
         return self.base.gate
+
+    @property
+    def pointer(self) -> tuple[int, int] | None:  # type: ignore[override]
+        return self.base.pointer
 
     @property
     def dtypes(self) -> Dtypes:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 
+from contract import plain
 from contract.arena import ALIGNMENT, lay_out
 from contract.contraction import Contraction
 from contract.kernels.splitting import split_deep
@@ -49,8 +50,7 @@ def of_program(program: Program, *, by_xla: bool = False) -> int:
         outputs = sum(nbytes(view.labels, view.buffer) for view in fold.outputs)
         if by_xla:
             return inputs + outputs
-        most = (1 << 16) // program.extent(fold.kept)
-        lanes = max(1, min(most, program.extent(fold.summed) // 16, 256))
+        lanes = plain.partial_sums(program.extent(fold.kept), program.extent(fold.summed))
         return 2 * inputs + 4 * lanes * outputs + _LOOP
 
     each = sorted(map(working, range(len(program.folds))), reverse=True)
@@ -119,8 +119,7 @@ def _backward(block: Contraction) -> int:
 
     # The plain lowering is differentiated, which holds the terms of some rows at a time.
     def terms(step: Step) -> int:
-        rows = 16 * max(1 << 20, block.extent(step.kept))
-        return min(block.extent(step.kept + step.summed), rows)
+        return min(block.extent(step.kept + step.summed), plain.terms_held(block.extent(step.kept)))
 
     return residuals + 6 * sum(map(terms, block.steps)) * _itemsize(block)
 

@@ -36,11 +36,11 @@ def ranked_terms(name, equation, arrays):
 @pytest.mark.parametrize(
     ("lowering", "name", "dtype", "case"),
     [
-        ("auto", "max_plus", "float32", CHAIN),
-        ("auto", "min_plus", "int32", PRODUCT),
+        ("kernels", "max_plus", "float32", CHAIN),
+        ("kernels", "min_plus", "int32", PRODUCT),
         ("plain", "min_plus", "int32", PRODUCT),
-        ("auto", "max_plus", "int16", NETWORK),
-        ("auto", "max_times", "float32", PRODUCT),
+        ("kernels", "max_plus", "int16", NETWORK),
+        ("kernels", "max_times", "float32", PRODUCT),
     ],
     indirect=["lowering"],
 )
@@ -120,11 +120,11 @@ def test_infinities_survive_promotion():
 @pytest.mark.parametrize(
     ("lowering", "name", "dtype", "k", "case"),
     [
-        ("auto", "min_plus", "int32", 4, PRODUCT),
-        ("auto", "max_plus", "float32", 3, CHAIN),
-        ("auto", "min_plus", "float32", 5, NETWORK),
+        ("kernels", "min_plus", "int32", 4, PRODUCT),
+        ("kernels", "max_plus", "float32", 3, CHAIN),
+        ("kernels", "min_plus", "float32", 5, NETWORK),
         ("plain", "max_times", "float32", 2, PRODUCT),
-        ("auto", "max_min", "int16", 1, PRODUCT),
+        ("kernels", "max_min", "int16", 1, PRODUCT),
     ],
     indirect=["lowering"],
 )

@@ -78,11 +78,11 @@ def test_against_all_sequences(name, lowering):
 @pytest.mark.parametrize(
     ("size", "unit"),
     [
-        (1, "auto"),
-        (2, "auto"),
-        (17, "auto"),
-        (64, "auto"),
-        (131, "auto"),
+        (1, "kernels"),
+        (2, "kernels"),
+        (17, "kernels"),
+        (64, "kernels"),
+        (131, "kernels"),
         (45, "sse"),
         (83, "avx512"),
     ],

@@ -39,7 +39,7 @@ def some_pairs(n, count=300):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_built_in_semirings(name, lowering):
-    a, expected = problem(name, 1, 101 if lowering == "auto" else 9 if name == "min_plus" else 5)
+    a, expected = problem(name, 1, 101 if lowering == "kernels" else 9 if name == "min_plus" else 5)
     assert_allclose(closure(a, semiring=name), expected, rtol=2e-5, atol=1e-6 * (name == "log"))
 
 
@@ -160,7 +160,7 @@ def test_a_semiring_whose_mul_does_not_commute(lowering):
         one=(1, 0, 1),
         star=star,
     )
-    n = 55 if lowering == "auto" else 5
+    n = 55 if lowering == "kernels" else 5
     p, q, r = np.random.default_rng(0).uniform(-1, 1, (3, n, n)) / n
     whole = np.linalg.inv(np.eye(2 * n) - np.block([[p, q], [0 * q, r]]))
     expected = whole[:n, :n], whole[:n, n:], whole[n:, n:]
@@ -190,7 +190,7 @@ def test_a_semiring_that_closes_over_a_traced_value():
 
 
 def test_the_gradient_marks_the_route(lowering):
-    n = 50 if lowering == "auto" else 8
+    n = 50 if lowering == "kernels" else 8
     a = directed(9, n, 2.5 / n, high=2, shift=3)
     _, before = closure(a, semiring="min_plus", return_predecessors=True)
     gradient = jax.jit(jax.grad(lambda a, i, j: closure(a, semiring="min_plus")[i, j]))

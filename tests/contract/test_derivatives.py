@@ -94,7 +94,7 @@ def test_composed_transformations(x64, ring, transformation):
     a, b = matrices(*[(16, 16) if ring == "log" else (5, 5)] * 2)
     transform = TRANSFORMATIONS[transformation]
     expected = jax.jit(transform(broadcast(ring, jnp)))(a, b)
-    for lowering in ("auto", "plain") if "of grad" in transformation else ("auto",):
+    for lowering in ("kernels", "plain") if "of grad" in transformation else ("kernels",):
         with contract.backend(lowering):
             assert_close(jax.jit(transform(ours(ring)))(a, b), expected)
 
@@ -243,3 +243,38 @@ def test_log_derivatives_take_tangents_of_any_scale(lowering, scale):
     assert_close(np.asarray(gradient[0, :3], float) / scale, np.array([0.5, 0.5, 0]), 1e-5)
     tangent = jax.jvp(lambda a: ours("log")(a, b), (a,), (direction,))[1]
     assert_close(np.asarray(tangent[0], float) / scale, np.full(16, 0.5), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["max_plus", "max_times"])
+@pytest.mark.parametrize("transformation", ["jvp", "vmap of grad", "jvp of grad", "grad of jvp"])
+def test_deep_products_follow_their_winners(lowering, x64, name, transformation):
+    """From this depth on, a derivative goes to each winner in place of masking all terms."""
+    a, b = matrices((67, 67), (67, 67))
+    transform = TRANSFORMATIONS[transformation]
+    expected = jax.jit(transform(broadcast(name, jnp)))(a, b)
+    assert_close(jax.jit(transform(ours(name)))(a, b), expected)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("ij,jk->ik", [(300, 51), (51, 37)]),
+        ("jbil,lkjb->kbi", [(9, 3, 5, 7), (7, 35, 9, 3)]),
+        ("j,j->", [(99,), (99,)]),
+    ],
+)
+def test_cotangents_land_on_the_winners(lowering, equation, shapes):
+    random = np.random.default_rng(6)
+    operands = [reference.operand(random, "max_plus", shape, special=0) for shape in shapes]
+    operands[1][..., 0] = -INF
+    value, pullback = jax.vjp(
+        lambda *xs: contract.einsum(equation, *xs, semiring="max_plus"), *operands
+    )
+    cotangent = random.integers(1, 9, value.shape).astype(np.float32)
+    inputs, output = equation.split("->")
+    winners = reference.winners("max_plus", equation, *operands)
+    at = dict(zip(output, np.indices(value.shape))) | winners
+    for gradient, labels in zip(pullback(cotangent), inputs.split(","), strict=True):
+        expected = np.zeros(gradient.shape)
+        np.add.at(expected, tuple(at[k] for k in labels), cotangent * (winners["j"] >= 0))
+        np.testing.assert_array_equal(gradient, expected)

@@ -115,6 +115,16 @@ def test_an_integer_that_promotion_would_change_is_refused(a, b):
         contract.einsum(",->", a, b, semiring="min_plus")
 
 
+def test_an_unsigned_jax_array_that_promotion_may_change_is_refused():
+    def total(a, b):
+        return contract.einsum(",->", a, b, semiring="min_plus")
+
+    for call in total, jax.jit(total):
+        with pytest.raises(TypeError, match="operand 1 is uint32, and int32"):
+            call(jnp.int32(-2e9), jnp.uint32(3e9))
+    assert total(jnp.int32(-7), jnp.uint16(60000)) == 59993
+
+
 def test_what_is_no_array_is_not_called_a_scalar():
     with pytest.raises(TypeError, match="Pass a dense array"):
         contract.matmul(None, A.T, semiring="max_plus")

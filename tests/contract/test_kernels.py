@@ -21,6 +21,8 @@ from contract.contraction import Sweep
 from contract.kernels import ffi, host, loading, matrices, runtime
 from contract.kernels.builder import module_text
 from contract.kernels.choice import choose
+from contract.program import Draft
+from contract.reducers.slope import Slope, Winning
 
 # Each nest, at edges that no tile divides, in layouts that need each way of loading.
 SHAPES = [
@@ -118,7 +120,7 @@ def run_guarded(program, operands, unit, at_end):
 
 
 @pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize("unit", ["auto", "avx512"])
+@pytest.mark.parametrize("unit", ["kernels", "avx512"])
 @pytest.mark.parametrize(("name", "dtype"), [("max_plus", "f4"), ("min_plus", "i2"), ("log", "f8")])
 def test_kernels_stay_inside_their_buffers(x64, name, dtype, unit, at_end):
     for equation, *shapes in SHAPES:
@@ -133,8 +135,25 @@ def test_the_pruned_nest_stays_inside_its_buffers(x64, monkeypatch):
     a, b = np.full((531, 251), -np.inf), np.random.default_rng(0).random((243, 531))
     a[np.arange(251) * 2, np.arange(251)] = 1
     for at_end in False, True:
-        result = run_guarded(program_of("ji,kj->ik", (a, b), "max_plus"), (a, b), "auto", at_end)
+        result = run_guarded(program_of("ji,kj->ik", (a, b), "max_plus"), (a, b), "kernels", at_end)
         np.testing.assert_array_equal(result, 1 + b[:, :502:2].T)
+
+
+def test_the_nest_by_winners_stays_inside_its_buffers():
+    random, labels = np.random.default_rng(0), [(0, 1), (1, 2), (1,), (0, 2), (0, 2)]
+    a, b, weights = (np.ones(shape, np.float32) for shape in ((301, 53), (53, 37), (301, 37)))
+    winners = random.integers(-1, 53, weights.shape, np.int32)
+    operands = a, b, np.arange(53, dtype=np.int32), winners, weights
+    step = program_of("ij,jk->ik", (a, b), "max_plus").folds[0].reducer
+    for kept, summed, axis in ((0, 1), (2,), 1), ((2, 1), (0,), 0):
+        draft = Draft([301, 53, 37])
+        views = [draft.array(own, x.dtype) for own, x in zip(labels, operands)]
+        results = draft.fold(Slope(Winning(step, True), 0), views, kept, summed)
+        program = draft.finish(5, results, "kernels")
+        assert choose(program, program.folds[0], host.UNITS["avx2"]).name == "by winners"
+        for at_end in False, True:
+            result = run_guarded(program, operands, "kernels", at_end)
+            np.testing.assert_array_equal(result, (winners[..., None] == np.arange(53)).sum(axis))
 
 
 def test_eight_threads_at_once_get_the_same_bits():
@@ -198,8 +217,9 @@ def test_without_llvm_it_warns_once_and_still_answers():
 import sys
 sys.modules["llvmlite"] = None
 import contract
-print([int(contract.matmul([1, 2], [4, 5], semiring=s)) for s in ("max_plus", "min_plus")])
-print(contract.plan("i->", [1], semiring="max_plus").steps[0].reason)
+a, b = [1] * 99 + [2], [4] * 99 + [5]
+print([int(contract.matmul(a, b, semiring=s)) for s in ("max_plus", "min_plus")])
+print(contract.plan("i->", a, semiring="max_plus").steps[0].reason)
 """
     done = run_python(["-W", "always::RuntimeWarning", "-c", script])
     assert done.stdout.startswith("[7, 5]\nkernels cannot be loaded")
@@ -214,7 +234,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 toll = int(sys.argv[2])
 mul = lambda a, b: a + b + toll
 ring = semiring.Semiring("same", add=jnp.maximum, mul=mul, zero=-jnp.inf, one=-toll)
-print(contract.matmul(jnp.ones((9, 9)), jnp.ones((9, 9)), semiring=ring)[0, 0])
+print(contract.matmul(jnp.ones((19, 19)), jnp.ones((19, 19)), semiring=ring)[0, 0])
 """
     printed = [run_python(["-c", script], str(tmp_path), toll).stdout for toll in "121"]
     assert printed == ["3.0\n", "4.0\n", "3.0\n"] and any(tmp_path.iterdir())

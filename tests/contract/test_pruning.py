@@ -71,6 +71,16 @@ def scores(kind, random):
             np.where(late, a, 0),
             np.where(late[:, None], b, -np.abs(b) * 9),
         ),
+        # More leaders than a list holds, in some lines.
+        "periodic": lambda: (
+            a + 4 * np.outer(np.arange(M) % 5 == 4, np.arange(K) % 32 < 5),
+            b + 4 * np.outer(np.arange(K) % 32 > 26, np.arange(N) % 5 == 4),
+        ),
+        # The columns' leaders come late in a chunk, and tie with what the dense nest then finds.
+        "ties after leaders": lambda: (
+            np.where(np.arange(M)[:, None] > 8, late * (9 - (np.arange(K) > K - 20)), a),
+            np.where(late[:, None], np.arange(K)[:, None] > K - 20, b),
+        ),
         "hopeless rows": lambda: (np.where(np.arange(M)[:, None] > 8, 0, a), b),
     }[kind]()
 
@@ -78,7 +88,8 @@ def scores(kind, random):
 KINDS = [
     *("normal", "constant", "ties", "ties at zero", "rising", "opposed", "offsets"),
     *("offsets that round", "offsets that cancel", "euclidean", "sparse", "masked", "infinite"),
-    *("late nan", "hopeless early", "hopeless late", "hopeless rows"),
+    *("late nan", "hopeless early", "hopeless late", "hopeless rows", "periodic"),
+    "ties after leaders",
 ]
 
 
@@ -109,10 +120,10 @@ def test_pruned_equals_dense(x64, name, dtype):
     for seed, kind in enumerate(KINDS):
         a, b = (entries(name, dtype, x) for x in scores(kind, np.random.default_rng(seed)))
         results = {}
-        for backend in "auto", "dense":
+        for backend in "kernels", "dense":
             with contract.backend(backend):
                 kernel = contract.plan("ij,jk", a, b, semiring=name).steps[0].kernel
-                assert ("pruned" in kernel) == (backend == "auto")
+                assert ("pruned" in kernel) == (backend == "kernels")
                 value = contract.einsum("ij,jk", a, b, semiring=name)
                 results[backend] = jax.tree.leaves(
                     (value, contract.decode("ij,jk", a, b, semiring=name))
@@ -121,7 +132,7 @@ def test_pruned_equals_dense(x64, name, dtype):
             np.testing.assert_array_equal(pruned, dense, err_msg=kind)
 
 
-@pytest.mark.parametrize("unit", ["auto", "avx512-fma", "sse"])
+@pytest.mark.parametrize("unit", ["kernels", "avx512-fma", "sse"])
 def test_pruned_batches_equal_numpy(unit):
     pairs = [scores(kind, np.random.default_rng(7)) for kind in ("offsets", "constant", "ties")]
     a, b = (np.stack(side).astype(np.float32) for side in zip(*pairs))
@@ -150,3 +161,23 @@ def test_these_sizes_do_prune(monkeypatch, function):
         with contract.backend(backend):
             results.append(jax.tree.leaves(function("ij,jk", a, b, semiring="max_plus"))[0])
     assert not np.array_equal(*results)
+
+
+@pytest.mark.parametrize("scale", [1, 357913940, 357913941, 2**31, 2**61, 2**62])
+def test_int64_is_exact_on_both_sides_of_each_shortcut(x64, scale):
+    random = np.random.default_rng(9)
+    a, b = random.integers(-999, 999, (2, M, M))
+    top = np.iinfo(np.int64).max
+    a[3], b[:, 5], a[7, 1:], b[0, 9] = scale, scale, top, -scale
+    result = np.asarray(contract.matmul(a, b, semiring="min_plus"))
+    for i in 0, 3, 7:
+        for j in 0, 5, 9:
+            terms = [int(x) + int(y) for x, y in zip(a[i], b[:, j]) if x != top]
+            assert result[i, j] == min(*terms, top)
+
+
+def test_hard_log_outputs_are_pruned_beside_nan():
+    a, b = 1e4 * np.random.default_rng(10).standard_normal((2, M, M), np.float32)
+    a[5, 17], b[:, 3] = np.nan, np.nan
+    result = contract.matmul(a, b, semiring="log")
+    np.testing.assert_allclose(result, reference.einsum("log", "ij,jk->ik", a, b), rtol=3e-7)

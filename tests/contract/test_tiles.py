@@ -229,7 +229,7 @@ def test_compiled_temporaries_stay_below_max_bytes(job, ring):
 
     # Any order has an intermediate with three labels.
     limit = 80 * 96 * 64 * 4 // 2
-    with contract.backend("plain" if job == "plain value" else "auto"):
+    with contract.backend("plain" if job == "plain value" else "kernels"):
         assert needs(limit) <= limit
 
 

@@ -60,8 +60,8 @@ def test_an_inner_product_alone_and_inside_a_large_one(lowering, name, dtype, a,
     assert_same(contract.einsum("i,i->", a, b, semiring=name), expected)
 
     random = np.random.default_rng(0)
-    left = reference.operand(random, name, (130, 330), dtype, special=0)
-    right = reference.operand(random, name, (330, 133), dtype, special=0)
+    left = reference.operand(random, name, (250, 330), dtype, special=0)
+    right = reference.operand(random, name, (330, 243), dtype, special=0)
     zero = reference.einsum(name, "i->", a[:0], dtype=dtype)
     left[77], right[:, 101] = zero, zero
     left[77, 300 : 300 + len(a)], right[300 : 300 + len(b), 101] = a, b

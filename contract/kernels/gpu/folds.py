@@ -76,6 +76,8 @@ def _prepare(job: Job) -> Prepared | str:
     # The plain lowering tests a gate in a loop of branches, and the host waits for each.
     if job.depth <= _SHALLOW and job.reducer.gate is None:
         return "XLA fuses short sums"
+    if job.reducer.pointer:
+        return "XLA gathers and scatters"
     if _is_dot(job.reducer):
         return "XLA's dot does sums of products"
     if reason := obstacle(job.reducer):

@@ -1,0 +1,103 @@
+"""The nest for sums in which an input points at the one term that is not 0, as a winner does.
+
+It visits the pointers and not the terms. A task owns some rows of the result, which it clears and
+then adds into, so a gather and its transposed scatter are the same code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from contract.kernels import axes
+from contract.kernels.arithmetic import Arithmetic, reads
+from contract.kernels.axes import Axes, Cursor
+from contract.kernels.builder import I64, Function, Value
+from contract.kernels.costs import Launch, Option, Recipe
+from contract.kernels.memory import Pointer, stack
+from contract.program import Fold, Labels
+from contract.reducers.base import Traced, pointed_labels, traced
+
+_ROWS = 32
+_VISITS = 256
+_AHEAD = 8
+_LANES = 8
+_CYCLES = 6
+
+
+def option(fold: Fold, axes_of: Callable[[Labels], Axes]) -> Option | None:
+    """None unless the labels that are pointed into are the result's last, and make whole rows."""
+    pointed = pointed_labels(fold)
+    own = tuple(label for label in fold.kept if label not in pointed)
+    if not pointed or fold.kept[: len(own)] != own or fold.outputs[0].strides:
+        return None
+    rows, into = axes_of(own), axes_of(pointed)
+    visits = axes_of(tuple(label for label in fold.summed if label not in pointed))
+    count, length = axes.visits(rows), axes.visits(axes_of(fold.kept[len(own) :]))
+    # Rows go abreast, by enough to use whole cache lines where their pointers lie side by side.
+    assert fold.reducer.pointer is not None
+    abreast = _ROWS if rows and rows[0].strides[fold.reducer.pointer[1]] == 1 else 4
+
+    def launch(tasks: int) -> Launch:
+        share = math.ceil(count / tasks / abreast) * abreast
+        fields = count, share, abreast, axes.visits(visits), length
+        words = axes.encode(fields, (rows, visits, into))
+        return Launch(
+            "by winners", (Recipe(build, (traced(fold.reducer),)),), -(-count // share), words
+        )
+
+    return count * (axes.visits(visits) * _CYCLES + length / 4), launch
+
+
+def build(reducer: Traced) -> Function:
+    function = Function("kernel", 3)
+    addresses, words, task = function.args
+    arithmetic = Arithmetic(function, reducer)
+    pointers, (output,) = arithmetic.pointers(addresses), arithmetic.outputs
+    (count, share, abreast, depth, length), sections = axes.decode(words, 5, 3)
+    assert reducer.pointer is not None
+    index, winner = reducer.pointer
+    needed = [view for view in reads(reducer, reducer.absorb) if view not in reducer.pointer]
+    tracked = [*needed, winner, output]
+    rows, visits, into = (Cursor(section, len(pointers), tracked) for section in sections)
+    row_at = {view: stack(function, I64, _ROWS) for view in tracked}
+    visit_at = {view: stack(function, I64, _VISITS + _AHEAD) for view in tracked}
+
+    def add(starts: dict[int, Pointer], row: Value) -> None:
+        chosen = starts[winner][row_at[winner][row]]
+        with function.when(chosen >= 0):
+            into.jump(chosen.resize(I64))
+            at = {i: starts[i] + (row_at[i][row] + into.offset(i)) for i in (*needed, output)}
+            inputs = {i: at[i].load() for i in needed} | {index: chosen, winner: chosen}
+            total = arithmetic.absorb([at[output].load()], arithmetic.given(inputs), row)
+            at[output].store(*total)
+
+    stop = count.min(task * share + share)
+    rows.seek(task * share)
+    visits.seek(0)
+    with function.loop(task * share, stop, abreast) as top:
+        height = abreast.min(stop - top)
+        rows.fill(row_at, height)
+        _clear(pointers[output] + row_at[output][0], height * length)
+        with function.loop(0, depth, _VISITS) as first:
+            many = (depth - first).min(_VISITS)
+            with function.when((depth > _VISITS) | top.equals(task * share)):
+                visits.fill(visit_at, many, many + _AHEAD)
+            with function.loop(0, many) as visit:
+                for view in (winner, *needed[-1:]):
+                    for row in function.constant(0), height - 1:
+                        (
+                            pointers[view] + (visit_at[view][visit + _AHEAD] + row_at[view][row])
+                        ).prefetch()
+                starts = {view: pointers[view] + visit_at[view][visit] for view in tracked}
+                with function.loop(0, height) as row:
+                    add(starts, row)
+    return function
+
+
+def _clear(start: Pointer, count: Value) -> None:
+    function, whole = start.function, count & -_LANES
+    with function.loop(0, whole, _LANES) as at:
+        (start + at).store(function.constant(0, start.dtype, _LANES))
+    with function.loop(whole, count) as at:
+        start[at] = 0
