@@ -87,8 +87,9 @@ def design(request: Request) -> tuple[Equation, Contraction, Parts]:
 
     steps = make_steps(equation.inputs, equation.output, sizes, order)
     # The parts of a long plan, such as its tiles and derivatives, keep to the kernels of the whole.
-    is_long = request.backend == "auto" and len(steps) > MOST_FOLDS
-    backend = "kernels" if is_long else request.backend
+    # So does a plan with a limit on memory, of which kernels take less.
+    wants_kernels = len(steps) > MOST_FOLDS or request.limit is not None
+    backend = "kernels" if request.backend == "auto" and wants_kernels else request.backend
     contraction = Contraction(algebra, equation.inputs, equation.output, sizes, steps, backend)
     return equation, contraction, captured
 

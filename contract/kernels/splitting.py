@@ -13,7 +13,7 @@ from contract.reducers.splits import Merge, Partial
 from semiring.expression import inputs_of
 
 _PIECE = 1 << 13
-_FEW_OUTPUTS = 64
+_FEW_OUTPUTS = 1 << 14
 _MOST_PIECES = 1 << 12
 
 

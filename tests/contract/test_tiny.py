@@ -40,6 +40,11 @@ def test_a_plan_says_that_it_is_tiny_unless_it_is_long():
     assert all("thin" in kernel and reason is None for kernel, reason in kernels(9))
 
 
+def test_a_tiny_product_meets_the_least_limit_on_memory():
+    plan = contract.plan("ij,jk", np.ones((8, 8)), np.ones((8, 8)), semiring="log", max_bytes=1)
+    assert plan.peak_bytes == 0 and not plan.tile
+
+
 @pytest.mark.parametrize("name", ["max_plus", "max_times", "log"])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 1, 2), (2, 2, 2), (9, 9, 9), (1, 32, 33)])
 def test_every_pair_of_special_values(name, shape):
