@@ -15,7 +15,7 @@ from contract import derivatives, lowering, pieces  # noqa: F401 - they give the
 from contract.dot import dot, natural_order
 from contract.operands import Packed
 from contract.primitive import run
-from contract.program import Draft, Labels, Program, View
+from contract.program import HALVES, Draft, Labels, Program, View
 from contract.reducers.choice import reducer_for
 from contract.steps import Step
 from semiring.algebra import Algebra
@@ -81,11 +81,14 @@ class Contraction:
         return self.algebra.is_plus_times and (is_short or self.algebra.dtypes[0].kind == "c")
 
     def value(self, operands: Operands, captured: Parts = ()) -> Parts:
-        """The result's parts, with the axes `output`."""
+        """The result's parts, with the axes `output`. The operands may all be 16-bit floats."""
         if self.uses_dot:
             return (self._by_dots([parts[0] for parts in self.unpacked(operands)]),)
         if not isinstance(operands, Packed):
-            return tuple(run(self.program, [*(x for parts in operands for x in parts), *captured]))
+            arrays = [*(x for parts in operands for x in parts), *captured]
+            if operands[0][0].dtype in HALVES:
+                return tuple(run(self.program.reading([x.dtype for x in arrays]), arrays))
+            return tuple(run(self.program, arrays))
         sweep = Sweep(self, packed=True)
         return tuple(sweep.run(sweep.forward(), operands, captured))
 

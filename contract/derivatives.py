@@ -63,7 +63,7 @@ class _Site:
 def _jvp(primals: Sequence[Any], given: Sequence[Any], *, program: Program) -> Any:
     tangents = [None if type(t) is ad.Zero else t for t in given]
     primals = [jnp.asarray(x) for x in primals]
-    if _is_one_fold(program):
+    if _is_one_fold(program) and not program.halves(program.folds[0]):
         results, slopes = _fold_jvp(_Site(program, program.folds[0], primals), tangents)
     else:
 

@@ -29,7 +29,10 @@ def interpret(
         return packed[..., view.offset : end].reshape(program.shape(view.labels))
 
     for fold in program.folds:
-        for view, result in zip(fold.outputs, apply(fold, [read(view) for view in fold.inputs])):
+        inputs = [read(view) for view in fold.inputs]
+        for i, _ in program.halves(fold):
+            inputs[i] = inputs[i].astype(fold.reducer.dtypes[i])
+        for view, result in zip(fold.outputs, apply(fold, inputs)):
             if view.offset is None:
                 buffers[view.buffer] = result
             else:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from contract import operands as intake
 from contract import plotting, report
@@ -17,9 +18,11 @@ from contract.errors import PlanError
 from contract.explicit import with_auto_axes
 from contract.operands import Packed
 from contract.planning import Request, design, make_request, naming
+from contract.program import HALVES
 from contract.subscripts import Name, Subscripts
 from contract.tiles import Limit, Tiling, footprint
 from contract.tiles.limits import numbered
+from contract.tiny import MOST_FOLDS
 from semiring.algebra import state_of
 from semiring.caching import Cache
 from semiring.elements import Parts
@@ -27,6 +30,7 @@ from semiring.registry import get
 
 Job = Callable[..., Any]
 """`job(plan, operands, captured, *arguments)`, on essential operands, inside `jit`."""
+_THIN = 32
 
 
 class Plan:
@@ -136,6 +140,9 @@ class Plan:
         if job not in self._compiled:
 
             def body(given: Any, *rest: Any) -> Any:
+                if job is value and self._reads_halves:
+                    operands = [(self.equation.essential(i, x),) for i, x in enumerate(given)]
+                    return job(self, operands, *rest)
                 return job(self, self.essential(given), *rest)
 
             def semiring_einsum(given: Any, captured: Parts, *arguments: Any) -> Any:
@@ -171,6 +178,17 @@ class Plan:
     def zeros(self, shape: tuple[int, ...]) -> Any:
         algebra = self.contraction.algebra
         return algebra.result([jnp.full(shape, part) for part in algebra.zero])
+
+    @property
+    def _reads_halves(self) -> bool:
+        """Whether to leave 16-bit floats as they are, since a copy would outweigh the steps."""
+        own, types = self.contraction, {types for _, types in self.request.forms}
+        if len(types) > 1 or types.pop()[0] not in HALVES or own.algebra.dtypes != (np.float32,):
+            return False
+        if own.algebra.semiring.lift or own.uses_dot or len(own.steps) > MOST_FOLDS or self.tile:
+            return False
+        terms = sum(own.extent(step.kept + step.summed) for step in own.steps)
+        return terms <= _THIN * max(map(own.extent, own.inputs))
 
     def _copied_bytes(self) -> int:
         """Operands that are converted or indexed, and a result that is converted, are copies."""

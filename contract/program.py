@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 if TYPE_CHECKING:
     from contract.reducers.base import Reducer
 
+HALVES = (np.dtype("float16"), np.dtype(jnp.bfloat16))
 Labels = tuple[int, ...]
 """Axes by name. A label is an index into `Program.sizes`."""
 
@@ -91,6 +93,22 @@ class Program:
             strides[view.labels[axis]] = stride
             stride *= self.sizes[view.labels[axis]]
         return strides
+
+    def reading(self, dtypes: Sequence[np.dtype]) -> Program:
+        """The program on arguments of these dtypes. A fold reads a 16-bit float as a float32."""
+        buffers = [buffer._replace(dtype=dtype) for buffer, dtype in zip(self.buffers, dtypes)]
+        return replace(self, buffers=(*buffers, *self.buffers[self.arity :]))
+
+    def halves(self, fold: Fold) -> tuple[tuple[int, np.dtype], ...]:
+        """The positions and dtypes of the fold's inputs that are narrower than it takes them."""
+        if not self._has_halves:
+            return ()
+        stored = (self.buffers[view.buffer].dtype for view in fold.inputs)
+        return tuple((i, x) for i, x in enumerate(stored) if x != fold.reducer.dtypes[i])
+
+    @functools.cached_property
+    def _has_halves(self) -> bool:
+        return any(buffer.dtype in HALVES for buffer in self.buffers[: self.arity])
 
     @functools.cached_property
     def last_use(self) -> dict[int, int]:

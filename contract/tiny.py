@@ -1,13 +1,16 @@
-"""Folds so small that the call of a kernel would take longer than their terms.
+"""The folds that plain XLA runs faster than a kernel: tiny ones, and shallow ones.
 
-Inside a loop that call costs about 0.2 µs. It also keeps XLA from compiling a small loop as one
-function, which runs a step in a tenth of that. Whether there is a loop cannot be seen from here,
-and outside one either form is lost in the cost of dispatch.
+Inside a loop, a kernel's call costs about 0.2 µs. It also keeps XLA from compiling a small loop as
+one function, which runs a step in a tenth of that. Whether there is a loop cannot be seen from
+here, and outside one either form is lost in the cost of dispatch.
+
+A shallow fold is a few operations on each entry, which XLA unrolls and fuses with its neighbours.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 
 from contract.kernels import operations
 from contract.kernels.arithmetic import reads
@@ -19,23 +22,39 @@ MOST_FOLDS = 4
 """XLA takes far longer to compile a fold than a kernel's call, so longer programs are not tiny."""
 _MOST_DEPTH = 32
 """XLA cuts a deeper reduction into stages."""
+_SHALLOW_WORK = 32
+_MOST_BYTES = 32 << 20
+"""A larger result is mapped afresh by each call, and only a kernel asks for huge pages."""
 
 
-def is_tiny(program: Program) -> bool:
+def why_quicker(program: Program) -> str | None:
+    """Why the plain lowering is the quicker on CPU, or None if it is not."""
     folds = program.folds
-    return len(folds) <= MOST_FOLDS and all(goes_at_once(program, fold) for fold in folds)
+    if len(folds) <= MOST_FOLDS and all(goes_at_once(program, fold) for fold in folds):
+        return "so few terms take less time than the call of a kernel"
+    if len(folds) == 1 and _is_shallow(program, folds[0]):
+        return "XLA fuses short sums"
+    return None
+
+
+def _is_shallow(program: Program, fold: Fold) -> bool:
+    work = _weight(fold.reducer) * program.extent(fold.summed)
+    nbytes = sum(program.buffers[view.buffer].nbytes for view in fold.outputs)
+    return work <= _SHALLOW_WORK and nbytes <= _MOST_BYTES
 
 
 def goes_at_once(program: Program, fold: Fold) -> bool:
     """Whether the plain lowering takes all of the fold's terms in one reduction."""
     depth = program.extent(fold.summed)
-    return depth <= _MOST_DEPTH and depth * program.extent(fold.kept) <= _most_terms(fold.reducer)
+    weight = _weight(fold.reducer)
+    most = 2048 if weight <= 10 else 600 if weight <= 48 else 0
+    return depth <= _MOST_DEPTH and depth * program.extent(fold.kept) <= most
 
 
 @functools.lru_cache(maxsize=512)
-def _most_terms(reducer: Reducer) -> int:
+def _weight(reducer: Reducer) -> float:
+    """The operations of a term, or infinity for a reducer that is never left to XLA."""
     scalar = traced(reducer)
     if scalar.gate is not None or scalar.pointer or reads(scalar, scalar.merge):
-        return 0
-    weight = operations.weight(walk(scalar.absorb))
-    return 2048 if weight <= 10 else 600 if weight <= 48 else 0
+        return math.inf
+    return max(1, operations.weight(walk(scalar.absorb)))

@@ -15,7 +15,7 @@ from contract.kernels.arithmetic import (
     State,
     reads,
 )
-from contract.kernels.axes import Axes, Cursor
+from contract.kernels.axes import Axes, Axis, Cursor
 from contract.kernels.builder import I64, Function, Value
 from contract.kernels.memory import (
     CONTIGUOUS,
@@ -32,8 +32,9 @@ from semiring.expression import walk
 
 _VECTORS = 128
 _TERMS = 16
-_PREFETCH_DEPTH = 64
-"""From here on, each term asks for its place in the next few, which the hardware fails to guess."""
+_SHALLOW = 64
+_STREAM = 1 << 16
+"""From this many terms on, an input that is read once is taken to come from beyond the cache."""
 
 
 def unroll_for(reducer: Traced) -> int:
@@ -50,6 +51,19 @@ def patterns(kept: Axes, lanes: int, views: int) -> tuple[list[int], list[list[i
     return modes, offsets, rest
 
 
+def prefetch_distances(every: Axes, onward: Axis | None, views: int) -> list[int]:
+    """For each view, one step `onward` if the view streams, or else 0.
+
+    These nests read in many short runs, which the hardware does not follow.
+    """
+    if onward is None or axes.visits(every) < _STREAM:
+        return [0] * views
+    return [
+        onward.step * onward.strides[view] * all(axis.strides[view] for axis in every)
+        for view in range(views)
+    ]
+
+
 @functools.lru_cache(maxsize=4096)
 def describe(
     kept: Axes, summed: Axes, views: int, lanes: int, unroll: int, tasks: int
@@ -57,14 +71,18 @@ def describe(
     """The number of tasks, at most `tasks`, and the kernel's words."""
     modes, offsets, rest = patterns(kept, lanes, views)
     # A short table is quicker to build, and a long one pays only where there is depth to stream.
-    most = _VECTORS if axes.visits(summed) > _TERMS else _VECTORS // 4
+    is_deep = axes.visits(summed) > _SHALLOW
+    most = _VECTORS if is_deep else _VECTORS // 4
     most = max(unroll, min(most, axes.visits(rest) // tasks))
     vectors, outer = axes.take(rest, most, views, evenly=True)
     count = len(vectors[0])
     table = [offset for row in vectors for offset in row + row[-1:] * (-count % unroll)]
     blocks = axes.visits(outer)
     share = -(-blocks // tasks)
-    fields = (blocks, share, count, axes.visits(summed), *modes)
+    # What comes next is the next few terms, or else the next block.
+    onward = summed[0]._replace(step=_TERMS) if is_deep else outer[0] if outer else None
+    ahead = prefetch_distances(kept + summed, onward, views)
+    fields = (blocks, share, count, axes.visits(summed), *modes, *ahead)
     lane_table = [offset for row in offsets for offset in row]
     return -(-blocks // share), axes.encode(fields, (outer, summed, lane_table, table))
 
@@ -83,8 +101,8 @@ def build(reducer: Traced, lanes: int) -> Function:
     arithmetic = Arithmetic(function, reducer)
     pointers = arithmetic.pointers(addresses)
     views, unroll = len(pointers), unroll_for(reducer)
-    fields, (outer_axes, summed_axes, lane_table, table) = axes.decode(words, 4 + views, 4)
-    blocks, share, count, depth, *modes = fields
+    fields, (outer_axes, summed_axes, lane_table, table) = axes.decode(words, 4 + 2 * views, 4)
+    (blocks, share, count, depth), modes, ahead = fields[:4], fields[4:-views], fields[-views:]
     padded = (count + (unroll - 1)) & -unroll
     pattern = [_pattern(lane_table + view * lanes, modes[view], lanes) for view in range(views)]
     vectors = [table + padded * view for view in range(views)]
@@ -119,7 +137,6 @@ def build(reducer: Traced, lanes: int) -> Function:
             length = (depth - first).min(_TERMS)
             with function.when((depth > _TERMS) | block.equals(begin)):
                 summed.fill(terms, length)
-            ahead = {i: summed.offset(i) - terms[i][0] for i in absorbed}
             finishes = is_direct & (first + length).equals(depth)
             with function.loop(0, padded, unroll) as v:
                 with function.either(first.equals(0)) as otherwise:
@@ -134,10 +151,9 @@ def build(reducer: Traced, lanes: int) -> Function:
                     for i in absorbed:
                         term = starts[i] + terms[i][k]
                         loaded[i] = pattern[i].load([term + offset for offset in at[i]])
-                    with function.when(depth > _PREFETCH_DEPTH):
-                        for i in absorbed:
+                        with function.when(ahead[i].differs(0)):
                             for offset in at[i][::2]:
-                                (starts[i] + (terms[i][k] + ahead[i] + offset)).prefetch()
+                                (term + (offset + ahead[i])).prefetch()
                     arithmetic.absorb_each(
                         (state, arithmetic.given({i: loaded[i][u] for i in absorbed}), first + k)
                         for u, state in enumerate(states)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from contract.kernels import axes
-from contract.kernels.across import patterns, unroll_for
+from contract.kernels.across import patterns, prefetch_distances, unroll_for
 from contract.kernels.arithmetic import Arithmetic, State, reads
 from contract.kernels.axes import Axes, Cursor
 from contract.kernels.builder import I64, Function, Value, fold_lanes
 from contract.kernels.memory import Lanes
 from contract.reducers.base import Traced
+
+_AHEAD = 1024
+"""How many terms ahead to prefetch, unless runs are so long that the hardware does it."""
+_LONG_RUN = 4096
 
 
 def describe(kept: Axes, summed: Axes, views: int, lanes: int, tasks: int) -> tuple[int, list[int]]:
@@ -17,7 +21,11 @@ def describe(kept: Axes, summed: Axes, views: int, lanes: int, tasks: int) -> tu
     modes = patterns((inner._replace(extent=lanes),), lanes, views)[0]
     outputs = axes.visits(kept)
     share = -(-outputs // tasks)
-    fields = (outputs, share, inner.extent, axes.visits(outer), *modes, *inner.strides)
+    later = outer + kept
+    runs = -(-_AHEAD // inner.extent)
+    onward = later[0]._replace(step=runs) if later and inner.extent < _LONG_RUN else None
+    ahead = prefetch_distances(kept + summed, onward, views)
+    fields = (outputs, share, inner.extent, axes.visits(outer), *modes, *inner.strides, *ahead)
     lane_table = [lane * stride for stride in inner.strides for lane in range(lanes)]
     return -(-outputs // share), axes.encode(fields, (kept, outer, lane_table))
 
@@ -28,9 +36,9 @@ def build(reducer: Traced, lanes: int) -> Function:
     arithmetic = Arithmetic(function, reducer)
     pointers = arithmetic.pointers(addresses)
     views, unroll = len(pointers), unroll_for(reducer)
-    fields, (kept_axes, summed_axes, lane_table) = axes.decode(words, 4 + 2 * views, 3)
+    fields, (kept_axes, summed_axes, lane_table) = axes.decode(words, 4 + 3 * views, 3)
     outputs, share, extent, runs = fields[:4]
-    modes, strides = fields[4 : 4 + views], fields[4 + views :]
+    modes, strides, ahead = (fields[at : at + views] for at in range(4, len(fields), views))
     absorbed = reads(reducer, reducer.absorb)
     pattern = {i: Lanes(lane_table + i * lanes, modes[i], lanes) for i in absorbed}
     kept, summed = Cursor(kept_axes, views, range(views)), Cursor(summed_axes, views, absorbed)
@@ -51,6 +59,9 @@ def build(reducer: Traced, lanes: int) -> Function:
                 """Give each of these states its vector of the terms from `k` on."""
                 at = [k + u * lanes for u in range(len(targets))]
                 loaded = {i: pattern[i].load([rows[i] + x * strides[i] for x in at]) for i in rows}
+                for i, row in rows.items():
+                    for x in at[::2]:
+                        (row + (x * strides[i] + ahead[i])).prefetch()
                 arithmetic.absorb_each(
                     (
                         state,

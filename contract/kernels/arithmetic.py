@@ -10,6 +10,7 @@ import numpy as np
 
 from contract.kernels import operations
 from contract.kernels.builder import Function, Value
+from contract.kernels.halves import Widening
 from contract.kernels.host import Unit
 from contract.kernels.memory import Pointer, stack
 from contract.reducers.base import Traced
@@ -50,7 +51,10 @@ class Arithmetic:
     def pointers(self, addresses: Value) -> list[Pointer]:
         """The start of each view."""
         dtypes: list[np.dtype] = [*self.reducer.dtypes, *(n.dtype for n in self.reducer.finish)]
-        return [Pointer.to(Pointer.to(addresses)[i], dtype) for i, dtype in enumerate(dtypes)]
+        starts = [Pointer.to(Pointer.to(addresses)[i], dtype) for i, dtype in enumerate(dtypes)]
+        for i, half in self.reducer.halves:
+            starts[i] = Widening(self.function, starts[i].name, half)
+        return starts
 
     @contextlib.contextmanager
     def adding_by_fma(self, enabled: bool) -> Iterator[None]:

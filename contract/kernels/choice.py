@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from contract.kernels import across, along, axes, matrices, operations, pointed
 from contract.kernels.axes import Axes, Axis
 from contract.kernels.blocks import Matrices
 from contract.kernels.builder import Function
-from contract.kernels.costs import LEAST_LANES, Launch, Option, Recipe, access, traits
+from contract.kernels.costs import LEAST_LANES, STORE, Launch, Option, Recipe, access, traits
 from contract.kernels.formulas import lanes_within
 from contract.kernels.host import THREADS, Unit
 from contract.program import Fold, Labels, Program, sides
@@ -29,6 +30,17 @@ def obstacle(reducer: Reducer) -> str | None:
 
 
 def choose(program: Program, fold: Fold, unit: Unit) -> Launch:
+    launch = _cheapest(program, fold, unit)
+    if not (halves := program.halves(fold)):
+        return launch
+    recipes = (
+        Recipe(build, (replace(reducer, halves=halves), *rest))
+        for build, (reducer, *rest) in launch.recipes
+    )
+    return launch._replace(recipes=tuple(recipes))
+
+
+def _cheapest(program: Program, fold: Fold, unit: Unit) -> Launch:
     strides = [program.strides(view) for view in (*fold.inputs, *fold.outputs)]
 
     def axes_of(labels: Labels) -> Axes:
@@ -45,10 +57,11 @@ def choose(program: Program, fold: Fold, unit: Unit) -> Launch:
     options = [_across(fold.reducer, kept, summed, unit)]
     options += _thin_alternatives(fold.reducer, kept, summed, unit)
     batch, rows, columns = sides(fold)
+    packing = replace(unit, prunes=False) if program.halves(fold) else unit  # it copies bytes
     for left, right in ((rows, columns), (columns, rows)) if rows else ():
         roles = tuple(matrices.role_of(view.labels, left, right) for view in fold.inputs)
         shape = Matrices(axes_of(batch), axes_of(left), axes_of(right), summed)
-        options.append(matrices.option(fold.reducer, roles, shape, unit))
+        options.append(matrices.option(fold.reducer, roles, shape, packing))
     cycles, launch = min(options, key=lambda option: option[0])
     return launch(_tasks(cycles))
 
@@ -70,7 +83,7 @@ def _across(reducer: Reducer, kept: Axes, summed: Axes, unit: Unit, most: int = 
     modes, _, rest = across.patterns(kept, lanes, views)
     arity, vectors = len(reducer.dtypes), max(unroll, axes.visits(rest))
     cost = axes.visits(summed) * (cycles + access(modes[:arity], lanes))
-    cost += 3 + 2 * access(modes[arity:], lanes)
+    cost += 3 + STORE * access(modes[arity:], lanes)
 
     def launch(tasks: int) -> Launch:
         words = across.describe(kept, summed, views, lanes, unroll, tasks)

@@ -16,6 +16,8 @@ from semiring.expression import walk
 
 LEAST_LANES = 4
 """A short axis gets a kernel with fewer lanes, but no fewer than this."""
+STORE = 4
+"""What a store costs, in loads of the same pattern."""
 
 
 class Recipe(NamedTuple):

@@ -32,8 +32,8 @@ def why_plain(program: Program) -> str | None:
     reasons = map(obstacle, dict.fromkeys(fold.reducer for fold in program.folds))
     if reason := next(filter(None, reasons), None):
         return reason
-    if program.backend == "auto" and tiny.is_tiny(program):
-        return "so few terms take less time than the call of a kernel"
+    if program.backend == "auto" and (reason := tiny.why_quicker(program)):
+        return reason
     return loading.failure()
 
 

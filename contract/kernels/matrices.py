@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from contract.kernels import across, axes, blocks, dense, pruned
 from contract.kernels.blocks import Matrices, Role
-from contract.kernels.costs import LEAST_LANES, Launch, Option, Recipe, access, traits
+from contract.kernels.costs import LEAST_LANES, STORE, Launch, Option, Recipe, access, traits
 from contract.kernels.formulas import lanes_within
 from contract.kernels.host import THREADS, Unit
 from contract.program import Labels
@@ -88,4 +88,4 @@ def _cost(
     cost = height * vectors * (depth * tile.work / 4 + 1) + 20 * strips + 50
     cost += height * -(-depth // run) * (hoisting + 1.3 * access(left, run))
     cost += vectors * (depth * (hoisting + 1.3 * access(right, tile.lanes)) + 10)
-    return cost + rows * vectors * (3 + 2 * access(by_column[len(roles) :], tile.lanes))
+    return cost + rows * vectors * (3 + STORE * access(by_column[len(roles) :], tile.lanes))

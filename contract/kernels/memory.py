@@ -38,6 +38,10 @@ class Pointer:
     def address(self) -> Value:
         return self.function.emit(f"ptrtoint i8{self.space}* {self.name} to i64", I64)
 
+    @property
+    def loaded_dtype(self) -> np.dtype:
+        return self.dtype
+
     def __add__(self, elements: Value | int) -> Pointer:
         if isinstance(elements, int) and elements == 0:
             return self
@@ -170,7 +174,7 @@ class Lanes:
     def load(self, pointers: Sequence[Pointer]) -> list[Value]:
         """One vector from each pointer, behind a single branch on the pattern."""
         function, first = self.offsets.function, self.offsets[0]
-        empty = function.constant(0, pointers[0].dtype, self.count)
+        empty = function.constant(0, pointers[0].loaded_dtype, self.count)
         results = [function.variable(empty) for _ in pointers]
         with function.either(self.mode.equals(CONTIGUOUS)) as otherwise:
             for result, pointer in zip(results, pointers):

@@ -166,6 +166,8 @@ class Traced:
     pointer: tuple[int, int] | None
     sums_products: bool
     contest: Contest | None
+    halves: tuple[tuple[int, np.dtype], ...] = ()
+    """The inputs that lie in memory as 16-bit floats, with their dtypes."""
 
     @property
     def expressions(self) -> Expression:

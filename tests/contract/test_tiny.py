@@ -40,6 +40,16 @@ def test_a_plan_says_that_it_is_tiny_unless_it_is_long():
     assert all("thin" in kernel and reason is None for kernel, reason in kernels(9))
 
 
+@pytest.mark.parametrize(("name", "depth"), [("max_plus", 4), ("log", 1), ("boolean", 9)])
+def test_shallow_products_are_left_to_xla(name, depth):
+    random = np.random.default_rng(3)
+    a, b = (reference.operand(random, name, (60, depth)) for _ in range(2))
+    plan = contract.plan("ij,kj", a, b, semiring=name)
+    assert plan.steps[0].reason == "XLA fuses short sums"
+    result = plan(a, b)
+    np.testing.assert_array_equal(result, reference.einsum(name, "ij,kj->ik", a, b))
+
+
 def test_a_tiny_product_meets_the_least_limit_on_memory():
     plan = contract.plan("ij,jk", np.ones((8, 8)), np.ones((8, 8)), semiring="log", max_bytes=1)
     assert plan.peak_bytes == 0 and not plan.tile

@@ -269,3 +269,33 @@ def test_a_tiny_weight_is_true():
     tiny = np.array([[0, 1e-50], [0, 0]])
     assert contract.einsum("ij,->", tiny, 1e-300, semiring="boolean")
     assert contract.closure(tiny, semiring="boolean").tolist() == [[True, True], [False, True]]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_every_16_bit_float_is_read_as_it_is(lowering, dtype):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    size = np.abs(x.astype(np.float32))
+    x = x[~((size > 0) & (size < np.finfo(np.float32).tiny))]  # XLA flushes those
+    padded = np.stack([x, *[np.full_like(x, -INF)] * 8])
+    for equation, operand in ("ij->j", padded), ("ij->i", padded.T):
+        result = contract.einsum(equation, operand, semiring="max_plus")
+        assert result.dtype == dtype
+        np.testing.assert_array_equal(np.float32(result), np.float32(x))
+
+
+@pytest.mark.parametrize("name", ["max_plus", "log"])
+@pytest.mark.parametrize("shape", [(70, 90, 1), (70, 90, 20), (3, 40000, 2)])
+def test_thin_16_bit_products_equal_those_of_float32(name, shape):
+    random, (rows, depth, columns) = np.random.default_rng(2), shape
+    a, b = (random.normal(size=s).astype(np.float16) for s in ((rows, depth), (depth, columns)))
+    a[1, 2] = NAN
+
+    def both(a, b):
+        value, pullback = jax.vjp(lambda *xs: contract.matmul(*xs, semiring=name), a, b)
+        return contract.matmul(a, b, semiring=name), pullback(jnp.ones_like(value))[1]
+
+    (value, gradient), wide = both(a, b), both(np.float32(a), np.float32(b))
+    expected = reference.einsum(name, "ij,jk->ik", np.float32(a), np.float32(b))
+    np.testing.assert_allclose(np.float32(value), expected, rtol=1e-3)
+    assert gradient.dtype == np.float16
+    np.testing.assert_array_equal(gradient, np.float16(wide[1]))
