@@ -23,6 +23,9 @@ MOST_FOLDS = 4
 _MOST_DEPTH = 32
 """XLA cuts a deeper reduction into stages."""
 _SHALLOW_WORK = 32
+_ONE_THREAD = 100_000
+"""With more work XLA wakes its threads, which takes some 45 µs."""
+_WORTH_THREADS = 1 << 18
 _MOST_BYTES = 32 << 20
 """A larger result is mapped afresh by each call, and only a kernel asks for huge pages."""
 
@@ -40,7 +43,9 @@ def why_quicker(program: Program) -> str | None:
 def _is_shallow(program: Program, fold: Fold) -> bool:
     work = _weight(fold.reducer) * program.extent(fold.summed)
     nbytes = sum(program.buffers[view.buffer].nbytes for view in fold.outputs)
-    return work <= _SHALLOW_WORK and nbytes <= _MOST_BYTES
+    outputs = program.extent(fold.kept)
+    wakes_in_vain = work * outputs > _ONE_THREAD and outputs < _WORTH_THREADS
+    return work <= _SHALLOW_WORK and nbytes <= _MOST_BYTES and not wakes_in_vain
 
 
 def goes_at_once(program: Program, fold: Fold) -> bool:

@@ -43,7 +43,7 @@ def test_a_plan_says_that_it_is_tiny_unless_it_is_long():
 @pytest.mark.parametrize(("name", "depth"), [("max_plus", 4), ("log", 1), ("boolean", 9)])
 def test_shallow_products_are_left_to_xla(name, depth):
     random = np.random.default_rng(3)
-    a, b = (reference.operand(random, name, (60, depth)) for _ in range(2))
+    a, b = (reference.operand(random, name, (50, depth)) for _ in range(2))
     plan = contract.plan("ij,kj", a, b, semiring=name)
     assert plan.steps[0].reason == "XLA fuses short sums"
     result = plan(a, b)
