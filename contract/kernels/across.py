@@ -80,9 +80,10 @@ def describe(
     blocks = axes.visits(outer)
     share = -(-blocks // tasks)
     # What comes next is the next few terms, or else the next block.
-    onward = summed[0]._replace(step=_TERMS) if is_deep else outer[0] if outer else None
+    group = _TERMS // 2 if is_deep else _TERMS  # fewer runs at once stream faster
+    onward = summed[0]._replace(step=group) if is_deep else outer[0] if outer else None
     ahead = prefetch_distances(kept + summed, onward, views)
-    fields = (blocks, share, count, axes.visits(summed), *modes, *ahead)
+    fields = (blocks, share, count, axes.visits(summed), group, *modes, *ahead)
     lane_table = [offset for row in offsets for offset in row]
     return -(-blocks // share), axes.encode(fields, (outer, summed, lane_table, table))
 
@@ -101,8 +102,9 @@ def build(reducer: Traced, lanes: int) -> Function:
     arithmetic = Arithmetic(function, reducer)
     pointers = arithmetic.pointers(addresses)
     views, unroll = len(pointers), unroll_for(reducer)
-    fields, (outer_axes, summed_axes, lane_table, table) = axes.decode(words, 4 + 2 * views, 4)
-    (blocks, share, count, depth), modes, ahead = fields[:4], fields[4:-views], fields[-views:]
+    fields, (outer_axes, summed_axes, lane_table, table) = axes.decode(words, 5 + 2 * views, 4)
+    blocks, share, count, depth, group = fields[:5]
+    modes, ahead = fields[5:-views], fields[-views:]
     padded = (count + (unroll - 1)) & -unroll
     pattern = [_pattern(lane_table + view * lanes, modes[view], lanes) for view in range(views)]
     vectors = [table + padded * view for view in range(views)]
@@ -133,9 +135,9 @@ def build(reducer: Traced, lanes: int) -> Function:
     summed.seek(0)
     with function.loop(begin, blocks.min(begin + share)) as block:
         starts = [pointer + outer.offset(view) for view, pointer in enumerate(pointers)]
-        with function.loop(0, depth, _TERMS) as first:
-            length = (depth - first).min(_TERMS)
-            with function.when((depth > _TERMS) | block.equals(begin)):
+        with function.loop(0, depth, group) as first:
+            length = (depth - first).min(group)
+            with function.when((depth > group) | block.equals(begin)):
                 summed.fill(terms, length)
             finishes = is_direct & (first + length).equals(depth)
             with function.loop(0, padded, unroll) as v:
