@@ -1,5 +1,6 @@
 """Times contestants in turn, so that a noisy machine slows them alike."""
 
+import collections
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +13,7 @@ from contract.kernels import host
 
 _SECONDS_PER_CASE = 1.0
 _SECONDS_PER_TURN = 0.02
+_LOSS = 0.9
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,21 @@ def duration(seconds: float) -> str:
 
 def report(cases: Iterable[Case]) -> None:
     print("| Case | Ours | Each peer's time over ours |\n| --- | --- | --- |")
-    against_best = []
+    ratios: dict[str, list[float]] = collections.defaultdict(list)
     for case in cases:
         ours, *others = measure(case)
         rate = f", {case.terms / ours / 1e9:.3g} G terms/s" if case.terms else ""
         cells = [f"{name} {seconds / ours:.2f}x" for name, seconds in zip(case.peers, others)]
         cells += [case.note()] if case.note else []
         print(f"| {case.name} | {duration(ours)}{rate} | {'; '.join(cells)} |", flush=True)
-        against_best += [min(others) / ours] if others else []
-    if against_best:
-        mean, worst = statistics.geometric_mean(against_best), min(against_best)
-        print(f"\nOver the fastest peer: {mean:.2f}x in geometric mean, {worst:.2f}x at worst.")
+        if others:
+            ratios["the fastest peer"].append(min(others) / ours)
+        for name, seconds in zip(case.peers, others):
+            ratios[name].append(seconds / ours)
+    print()
+    for name, each in ratios.items():
+        mean, losses = statistics.geometric_mean(each), sum(ratio < _LOSS for ratio in each)
+        print(
+            f"- Over {name}: {mean:.2f}x in geometric mean, {min(each):.2f}x at worst, "
+            f"{losses} of {len(each)} below {_LOSS}x."
+        )

@@ -16,6 +16,7 @@ from jax import lax
 
 from contract import tiny
 from contract.dot import dot
+from contract.gathering import by_pointers
 from contract.interpreter import arranged, interpret, own_index
 from contract.kernels.arithmetic import is_light
 from contract.program import Fold, Labels, Program, View
@@ -63,7 +64,7 @@ class _Input(NamedTuple):
 
 def _fold(program: Program, fold: Fold, arrays: list[Any], differentiable: bool) -> list[Any]:
     if pointed_labels(fold):
-        return [_by_pointers(program, fold, arrays)]
+        return [by_pointers(program, fold, arrays)]
     # Labels that the same inputs have become one axis, which keeps the rank low.
     by_holders: dict[tuple[bool, ...], Labels] = {}
     for label in fold.kept:
@@ -88,30 +89,6 @@ def _fold(program: Program, fold: Fold, arrays: list[Any], differentiable: bool)
     order = [label for group in groups for label in group]
     axes = [order.index(label) for label in fold.kept]
     return [result.reshape(program.shape(order)).transpose(axes) for result in results]
-
-
-def _by_pointers(program: Program, fold: Fold, arrays: list[Any]) -> Any:
-    """Gather the terms that are pointed at, and add them up by the transpose of a gather."""
-    assert fold.reducer.pointer is not None
-    pointed, position = pointed_labels(fold), fold.reducer.pointer[1]
-    others = tuple(label for label in fold.kept + fold.summed if label not in pointed)
-    axes = [(label,) for label in others]
-    chosen = arranged(program, arrays[position], fold.inputs[position].labels, axes)
-
-    def gather(x: Any, view: View) -> Any:
-        x = arranged(program, x, view.labels, (*axes, pointed))
-        if x.shape[-1] > 1:
-            index = own_index(program, fold._replace(summed=pointed), view, jnp.maximum(chosen, 0))
-            x = jnp.take_along_axis(
-                x, index[..., None], -1, mode="promise_in_bounds", wrap_negative_indices=False
-            )
-        return jnp.broadcast_to(x[..., 0], program.shape(others))
-
-    entries = list(map(gather, arrays, fold.inputs))
-    entries[fold.reducer.pointer[0]] = jnp.maximum(chosen, 0)
-    (terms,) = fold.reducer.term(tuple(entries), None)
-    result = jax.ShapeDtypeStruct(program.shape(fold.kept), terms.dtype)
-    return jax.linear_transpose(lambda x: gather(x, fold.outputs[0]), result)(terms)[0]
 
 
 def _align(program: Program, fold: Fold, groups: list[Labels], view: View, array: Any) -> _Input:

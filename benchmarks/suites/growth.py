@@ -10,6 +10,7 @@ import numpy as np
 
 import contract
 import semiring
+from benchmarks import broadcast
 from benchmarks.timing import Case
 
 _Shapes = Callable[[float], list[tuple[float, ...]]]
@@ -38,10 +39,6 @@ def _cubes(count: int, n: int) -> _Shapes:
     return lambda scale: [(n * scale ** (1 / 3),) * 2] * count
 
 
-def _gradient(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.grad(lambda *xs: function(*xs).sum(), (0, 1))
-
-
 def _ring(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """A network: each of a stack of matrices is an operand, and the last meets the first."""
 
@@ -66,7 +63,7 @@ def cases() -> Iterator[Case]:
         product = partial(contract.matmul, semiring=name)
         for shape, shapes in _PRODUCTS.items():
             yield _case(f"{shape}, {name}", product, shapes)
-            yield _case(f"{shape}, {name} gradient", _gradient(product), shapes)
+            yield _case(f"{shape}, {name} gradient", broadcast.gradient(product), shapes)
         chain = partial(contract.chain, semiring=name, return_path=name == "max_plus")
         yield _case(f"chain, {name}", chain, lambda scale: [(40,), (40, 40), (100_000 * scale, 40)])
     for label, function in {

@@ -1,4 +1,4 @@
-"""Many shapes, dtypes, semirings and interfaces, each beside the jitted broadcast form."""
+"""Many shapes, dtypes, semirings and interfaces, beside the broadcast form and other peers."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,20 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tropical_gemm
 
 import contract
+from benchmarks import broadcast
 from benchmarks.timing import Case
 
-_FORMS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "max_plus": (jnp.max, jnp.add),
-    "min_plus": (jnp.min, jnp.add),
-    "max_times": (jnp.max, jnp.multiply),
-    "max_min": (jnp.max, jnp.minimum),
-    "min_max": (jnp.min, jnp.maximum),
-    "log": (jax.nn.logsumexp, jnp.add),
-    "boolean": (jnp.any, jnp.logical_and),
-    "xor_and": (jnp.logical_xor.reduce, jnp.logical_and),
-}
+_STEMS = {"max_plus": "maxplus", "min_plus": "minplus", "max_times": "maxmul"}
+_SUFFIXES = {"float32": "", "float64": "_f64", "int32": "_i32", "int64": "_i64"}
 # batch, rows, depth, columns
 _SHAPES = {
     "tiny": (1, 4, 4, 4),
@@ -45,46 +39,67 @@ _SHAPES = {
 def _operands(shape: str, dtype: str) -> tuple[np.ndarray, np.ndarray]:
     batch, rows, depth, columns = _SHAPES[shape]
     random, leading = np.random.default_rng(0), (batch,) * (batch > 1)
-    a, b = (random.random((*leading, *each)) for each in ((rows, depth), (depth, columns)))
-    if dtype == "bool":
-        return a < 0.1, b < 0.1
-    scale = 20 if dtype.startswith("int") else 1
-    return (a * scale).astype(dtype), (b * scale).astype(dtype)
+    a, b = ((*leading, *each) for each in ((rows, depth), (depth, columns)))
+    return broadcast.operand(random, a, dtype), broadcast.operand(random, b, dtype)
 
 
 def _broadcast(name: str) -> Callable[..., Any]:
-    reduce, multiply = _FORMS[name]
+    reduce, multiply = broadcast.FORMS[name]
     return lambda a, b: reduce(multiply(a[..., None], b[..., None, :, :]), axis=-2)
 
 
-def _close(ours: Any, theirs: Any) -> None:
-    for x, y in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs)):
-        np.testing.assert_allclose(np.asarray(x, float), np.asarray(y, float), rtol=1e-2)
+def _other_peers(name: str, a: np.ndarray, b: np.ndarray) -> dict[str, Callable[[], Any]]:
+    """Each entry point of tropical-gemm that takes these, or a float product for booleans."""
+    if name == "boolean":
+        by_dot = jax.jit(lambda a, b: a.astype("float32") @ b.astype("float32") > 0)
+        return {"jnp.dot": partial(by_dot, jnp.asarray(a), jnp.asarray(b))}
+    if name not in _STEMS or a.dtype.name not in _SUFFIXES:
+        return {}
+    stem, suffix = _STEMS[name] + "_matmul" + "_batched" * (a.ndim > 2), _SUFFIXES[a.dtype.name]
+    entries = {"tropical-gemm": stem, "tropical-gemm with argmax": stem + "_with_argmax"}
+    found = {label: getattr(tropical_gemm, each + suffix, None) for label, each in entries.items()}
+    return {label: partial(function, a, b) for label, function in found.items() if function}
+
+
+def _other_gradients(name: str, a: np.ndarray, b: np.ndarray) -> dict[str, Callable[[], Any]]:
+    def run() -> Any:
+        value, winners = (
+            x.reshape(len(a), -1) for x in tropical_gemm.maxplus_matmul_with_argmax(a, b)
+        )
+        steps = tropical_gemm.backward_a, tropical_gemm.backward_b
+        return [step(2 * value, winners, len(b)) for step in steps]
+
+    return {"tropical-gemm with argmax": run} if name == "max_plus" and a.ndim == 2 else {}
 
 
 def _jitted(shape: str, name: str, dtype: str = "float32", *, gradient: bool = False) -> Case:
-    x, y = map(jnp.asarray, _operands(shape, dtype))
+    host = _operands(shape, dtype)
     functions = [partial(contract.matmul, semiring=name), _broadcast(name)]
     if gradient:
-        functions = [jax.grad(lambda a, b, f=f: jnp.sum(f(a, b) ** 2), (0, 1)) for f in functions]
-    ours, plain = (partial(jax.jit(function), x, y) for function in functions)
+        functions = list(map(broadcast.gradient, functions))
+    ours, plain = (partial(jax.jit(function), *map(jnp.asarray, host)) for function in functions)
+    peers = {"plain JAX": plain, **(_other_gradients if gradient else _other_peers)(name, *host)}
     title = f"{shape}, {name} {dtype}" + " gradient" * gradient
-    # Under ties the two gradients differ by design.
-    return Case(title, ours, {"plain JAX": plain}, None if gradient else _close)
+    return Case(title, ours, peers, None if gradient else broadcast.assert_close)
 
 
 def _interfaces(shape: str) -> Iterator[Case]:
     host = _operands(shape, "float32")
     plain = jax.jit(_broadcast("max_plus"))
     calls = {
-        "einsum": partial(contract.einsum, "ij,jk->ik", semiring="max_plus"),
-        "matmul": partial(contract.matmul, semiring="max_plus"),
+        "einsum": lambda a, b: contract.einsum("ij,jk->ik", a, b, semiring="max_plus"),
+        "matmul": lambda a, b: contract.matmul(a, b, semiring="max_plus"),
         "Plan": contract.plan("ij,jk->ik", *host, semiring="max_plus"),
     }
     for kind, operands in ("NumPy", host), ("JAX", tuple(map(jnp.asarray, host))):
         for name, call in calls.items():
-            peers = {"plain JAX": partial(plain, *operands)}
-            yield Case(f"{shape}, eager {name} on {kind}", partial(call, *operands), peers, _close)
+            peers = {"plain JAX": partial(plain, *operands), **_other_peers("max_plus", *host)}
+            yield Case(
+                f"{shape}, eager {name} on {kind}",
+                partial(call, *operands),
+                peers,
+                broadcast.assert_close,
+            )
 
 
 def _in_a_loop(states: int, name: str) -> Case:
@@ -101,7 +116,7 @@ def _in_a_loop(states: int, name: str) -> Case:
         f"scan of {states} states, {name}",
         run(partial(contract.matmul, semiring=name)),
         peers,
-        _close,
+        broadcast.assert_close,
     )
 
 
@@ -109,7 +124,7 @@ def cases() -> Iterator[Case]:
     for name in ("max_plus", "log"):
         yield from (_jitted(shape, name) for shape in _SHAPES)
         yield from (_jitted(shape, name, gradient=True) for shape in _SHAPES)
-        yield from (_in_a_loop(states, name) for states in (3, 10, 50))
+        yield from (_in_a_loop(states, name) for states in (3, 10, 30, 40, 50))
     for shape in ("medium", "matrix times vector", "batches of 12"):
         yield from (
             _jitted(shape, name) for name in ("min_plus", "max_times", "max_min", "min_max")

@@ -7,9 +7,9 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from contract.kernels import operations, pruned
+from contract.kernels import pruned
 from contract.kernels.arithmetic import Known, State, reads
 from contract.kernels.blocks import Block, Role, Saved
 from contract.kernels.builder import BOOL, Function, Value
@@ -18,8 +18,8 @@ from contract.kernels.memory import Pointer, load, store
 from contract.kernels.packing import Panels, hoisted, packed_dtype
 from contract.kernels.runtime import DONE
 from contract.kernels.survey import CHUNK, GRAIN
+from contract.kernels.tile import tile_for
 from contract.reducers.base import Traced
-from semiring.expression import walk
 
 _PANEL_DEPTH = 256
 _ROW_PITCH = _PANEL_DEPTH + 16
@@ -27,46 +27,6 @@ _BAND = 16
 _GATED_SHARE = 8
 RUN = 8
 """How many of a row's terms are packed at once."""
-
-
-class Tile(NamedTuple):
-    rows: int
-    vectors: int
-    lanes: int
-    unroll: int
-    adds_by_fma: bool
-    work: int
-    """Roughly the instructions of a vector of terms, apart from its `hoisted_work`."""
-    hoisted_work: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.rows, self.vectors * self.lanes
-
-
-@functools.lru_cache(maxsize=512)
-def tile_for(reducer: Traced, roles: tuple[Role, ...], unit: Unit) -> Tile:
-    """The most states that the registers hold, or a few where a term's own work hides the loads."""
-    sides = hoisted(reducer, roles)
-    frontier = {node for nodes in sides.values() for node in nodes}
-    inner = [node for node in walk(reducer.absorb, frontier.__contains__) if node not in frontier]
-    widest = max(node.dtype.itemsize for node in (*inner, *frontier, *reducer.identity))
-    work, lanes = operations.weight(inner), unit.vector_bytes // widest
-    outer = operations.weight(walk(tuple(frontier)))
-    if work > 6:
-        return Tile(4, 1, lanes, 1, False, work, outer)
-    adds_floats = any(node.op == "add" and node.dtype.kind == "f" for node in inner)
-    by_fma = unit.adds_by_fma and adds_floats and not reducer.sums_products
-    held = len(reducer.identity) + len(sides[Role.OWN])
-    spare = unit.registers - len(sides[Role.LEFT]) - (1 if work <= 4 else 2) - by_fma
-
-    def rows(vectors: int) -> int:
-        return max(1, min(8, (spare - vectors * len(sides[Role.RIGHT])) // (vectors * held)))
-
-    vectors = max(
-        (v for v in (1, 2, 4) if v <= unit.widest_tile), key=lambda v: (rows(v) * v, -rows(v) - v)
-    )
-    return Tile(rows(vectors), vectors, lanes, 2 if work <= 4 else 1, by_fma, work, outer)
 
 
 def grain(reducer: Traced, roles: tuple[Role, ...], unit: Unit, prunes: bool) -> tuple[int, int]:

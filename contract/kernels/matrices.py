@@ -10,6 +10,7 @@ from contract.kernels.blocks import Matrices, Role
 from contract.kernels.costs import LEAST_LANES, STORE, Launch, Option, Recipe, access, traits
 from contract.kernels.formulas import lanes_within
 from contract.kernels.host import THREADS, Unit
+from contract.kernels.tile import Tile, tile_for
 from contract.program import Labels
 from contract.reducers.base import Reducer, Traced, traced
 
@@ -31,8 +32,8 @@ def role_of(labels: Labels, rows: Labels, columns: Labels) -> Role:
 def option(reducer: Reducer, roles: tuple[Role, ...], shape: Matrices, unit: Unit) -> Option:
     batch, rows, columns, depth = map(axes.visits, shape)
     first, *fallback = _forms(reducer)
-    fitted = _fitted(unit, dense.tile_for(first, roles, unit), columns)
-    tile = dense.tile_for(first, roles, fitted)
+    fitted = _fitted(unit, tile_for(first, roles, unit), columns)
+    tile = tile_for(first, roles, fitted)
 
     def launch(tasks: int) -> Launch:
         is_large = min(rows, columns) >= _PRUNED_SIDE and rows * columns >= _PRUNED_OUTPUTS
@@ -60,7 +61,7 @@ def _forms(reducer: Reducer) -> list[Traced]:
     return [traced(form) for form in forms if form is not None]
 
 
-def _fitted(unit: Unit, tile: dense.Tile, columns: int) -> Unit:
+def _fitted(unit: Unit, tile: Tile, columns: int) -> Unit:
     """The unit, with no more lanes than the columns fill and no more vectors than they need."""
     lanes = lanes_within(max(columns, LEAST_LANES), tile.lanes)
     vectors = -(-columns // lanes)
@@ -71,7 +72,7 @@ def _fitted(unit: Unit, tile: dense.Tile, columns: int) -> Unit:
 
 
 def _cost(
-    reducer: Reducer, roles: tuple[Role, ...], shape: Matrices, unit: Unit, tile: dense.Tile
+    reducer: Reducer, roles: tuple[Role, ...], shape: Matrices, unit: Unit, tile: Tile
 ) -> float:
     """Of one batch item."""
     _, rows, columns, depth = map(axes.visits, shape)
