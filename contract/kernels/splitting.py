@@ -59,7 +59,8 @@ def _split(program: Program, fold: Fold, count: int, draft: Draft) -> None:
         draft.sizes.append(extent)
         return len(draft.sizes) - 1
 
-    partial = Partial(fold.reducer)
+    # A selection's state is its result, and as itself it keeps its shortcuts.
+    partial = fold.reducer if isinstance(fold.reducer, Selection) else Partial(fold.reducer)
     every = new_label(sum(pieces for _, pieces, _ in runs))
     states = [draft.array((every, *outer, *fold.kept), dtype) for dtype in partial.results]
     for start, pieces, terms in runs:

@@ -47,15 +47,6 @@ class Partial(Reducer):
     def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
         return self.base.merge(a, b, inputs)
 
-    @property
-    def shortcut(self) -> Reducer | None:
-        """That of `base`, if its state means the same."""
-        quick = self.base.shortcut
-        return Partial(quick) if quick is not None and type(quick) is type(self.base) else None
-
-    def declines(self, inputs: Parts) -> Parts:
-        return self.base.declines(inputs)
-
 
 @dataclass(frozen=True)
 class Merge(Reducer):

@@ -299,3 +299,15 @@ def test_thin_16_bit_products_equal_those_of_float32(name, shape):
     np.testing.assert_allclose(np.float32(value), expected, rtol=1e-3)
     assert gradient.dtype == np.float16
     np.testing.assert_array_equal(gradient, np.float16(wide[1]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_deep_products_are_split_with_their_special_values(dtype):
+    a, b = np.random.default_rng(4).integers(1, 9999, (2, 17, 33000)).astype(dtype)
+    a[2, 20000] = NAN if dtype == "float32" else 2**30
+    either = Semiring(
+        "either", add=lambda a, b: a + b - jnp.minimum(a, b), mul=jnp.add, zero=0, one=0
+    )
+    expected = np.stack([(row + b).max(1) for row in a])
+    for ring in "max_plus", either:
+        np.testing.assert_array_equal(contract.matmul(a, b.T, semiring=ring), expected)
