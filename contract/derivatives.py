@@ -27,7 +27,7 @@ from contract.reducers.selection import Selection
 from contract.reducers.slope import Exponential, Slope, Summand, Winning
 from contract.reducers.weights import Weighted
 from contract.rules import with_zeros
-from semiring.elements import is_float
+from semiring.elements import is_float, rounded
 
 _MASKED_DEPTH = 48
 _KEPT_WEIGHTS = 1 << 20
@@ -104,7 +104,7 @@ def _fold_jvp(site: _Site, tangents: Tangents) -> tuple[list[Any], Tangents]:
         return run(site.program, site.arrays), []
     if isinstance(reducer, Selection):
         return _selection_jvp(site, reducer, tangents)
-    if isinstance(reducer, LogSum) and _is_thin(site) and not reducer.detailed:
+    if isinstance(reducer, LogSum) and _is_thin(site, reducer):
         return _through(lambda xs: [_log_by_weights(site, reducer, xs)], site.arrays, tangents)
     if isinstance(reducer, LogSum):
         return _log_jvp(site, reducer, tangents)
@@ -153,11 +153,12 @@ def _weighted_sums(site: _Site, base: Summand, inputs: list[Labelled], tangents:
     return sum(terms[1:], terms[0])
 
 
-def _is_thin(site: _Site) -> bool:
+def _is_thin(site: _Site, reducer: LogSum) -> bool:
     """Whether the terms fit in cache, and are no more than one operand's entries."""
     terms = site.program.extent(site.fold.kept + site.fold.summed)
     most = min(_KEPT_WEIGHTS, max(x.size for x in site.arrays))
-    return terms <= most and site.program.backend in ("auto", "plain")
+    is_simple = reducer.is_one_operation and not reducer.detailed
+    return is_simple and terms <= most and site.program.backend in ("auto", "plain")
 
 
 def _log_by_weights(site: _Site, reducer: LogSum, arrays: list[Any]) -> Any:
@@ -165,10 +166,13 @@ def _log_by_weights(site: _Site, reducer: LogSum, arrays: list[Any]) -> Any:
     fold, labels = site.fold, max(site.inputs, key=lambda each: (each[0].size, len(each[1])))[1]
     labels += tuple(label for label in fold.kept + fold.summed if label not in labels)
     inputs = [(x, view.labels) for x, view in zip(arrays, fold.inputs)]
-    (peak,) = site.run(reducer.peaks, [(lax.stop_gradient(x), own) for x, own in inputs])
+    (peak,) = site.run(
+        Selection(reducer.algebra, reducer.arity),
+        [(lax.stop_gradient(x), own) for x, own in inputs],
+    )
     is_finite, axes = jnp.isfinite(peak), [(label,) for label in labels]
     inputs.append((jnp.where(is_finite, peak, np.inf), fold.kept))
-    entries = tuple(arranged(site.program, x, own, axes) for x, own in inputs)
+    entries = tuple(arranged(site.program, rounded(x), own, axes) for x, own in inputs)
     total = Exponential(reducer, False).summand(entries).sum([labels.index(k) for k in fold.summed])
     kept = [label for label in labels if label in fold.kept]
     total = total.transpose([kept.index(label) for label in fold.kept])
@@ -204,7 +208,7 @@ def _scaled(site: _Site, reducer: LogSum, x: Any, labels: Labels) -> Any:
     free = tuple(label for label in labels if label in site.fold.kept)
     (peak,) = site.run(peak_reducer(reducer.algebra), [(lax.stop_gradient(x), labels)], free)
     peak = jnp.expand_dims(peak, [i for i, label in enumerate(labels) if label not in free])
-    return jnp.exp(jnp.where(jnp.isfinite(peak), x - peak, -np.inf))
+    return jnp.exp(jnp.where(jnp.isfinite(peak), rounded(x) - peak, -np.inf))
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, program: Program) -> list[Any]:

@@ -55,7 +55,7 @@ def _needs_truth(x: Any, ring: Semiring) -> bool:
 
 def _accept(x: Any, position: int) -> tuple[Any, Form]:
     if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
-        return x, (x.shape, (x.dtype, x.weak_type))
+        return x, (x.shape, (x.dtype, getattr(x, "weak_type", False)))  # a key has none
     if isinstance(x, str | Semiring):
         raise TypeError(f"operand {position} is {x!r}. Pass a semiring as semiring=.")
     if isinstance(x, np.ma.MaskedArray):

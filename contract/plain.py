@@ -21,7 +21,7 @@ from contract.interpreter import arranged, interpret, own_index
 from contract.kernels.arithmetic import is_light
 from contract.program import Fold, Labels, Program, View
 from contract.reducers.base import Reducer, pointed_labels, traced
-from semiring.elements import Parts
+from semiring.elements import Parts, rounded
 
 _UNROLL = 16
 """Terms per pass over the state."""
@@ -65,6 +65,8 @@ class _Input(NamedTuple):
 def _fold(program: Program, fold: Fold, arrays: list[Any], differentiable: bool) -> list[Any]:
     if pointed_labels(fold):
         return [by_pointers(program, fold, arrays)]
+    if not differentiable and not fold.reducer.reads_once:
+        arrays = list(map(rounded, arrays))
     # Labels that the same inputs have become one axis, which keeps the rank low.
     by_holders: dict[tuple[bool, ...], Labels] = {}
     for label in fold.kept:

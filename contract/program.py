@@ -203,6 +203,8 @@ class Draft:
     ) -> Program:
         buffers = tuple(view.buffer for view in results)
         sizes, folds = tuple(self.sizes), tuple(self.folds)
+        if backend == "auto" and any(fold.reducer.wants_kernels for fold in folds):
+            backend = "kernels"
         return Program(sizes, tuple(self.buffers), arity, folds, buffers, backend, parallel)
 
 

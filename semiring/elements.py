@@ -59,6 +59,16 @@ def held(value: Any, dtype: np.dtype, *, bounded: bool = False) -> Any | None:
     return None
 
 
+def rounded(x: Any) -> Any:
+    """`x`, with the same bits in every use.
+
+    XLA may recompute an array in each fusion that reads it, and in some of them LLVM joins a last
+    multiply to the next add. Then `x - max(x)` is not 0 at the peak, and its `exp` may overflow.
+    Nothing is joined through a selection, whereas XLA drops an optimisation barrier too early.
+    """
+    return jnp.where(x == x, x, np.nan) if is_float(x.dtype) else x
+
+
 def convert(x: Any, dtype: np.dtype, *, extended: bool) -> jax.Array:
     """`x` in `dtype`. If `extended`, infinities stay infinite and narrowing saturates."""
     x = jnp.asarray(x)

@@ -17,7 +17,7 @@ from contract.explicit import Axes
 from contract.kernels.host import current_backend
 from contract.steps import make_steps
 from semiring.algebra import Algebra
-from semiring.elements import Parts
+from semiring.elements import Parts, rounded
 from semiring.recognition import ReductionKind
 from semiring.replay import vary_alike
 from shard.selecting import extreme, select
@@ -132,7 +132,7 @@ class Group:
     def _logsumexp(self, x: Any) -> Any:
         peak = extreme(x, self.axes, least=False)
         finite = jnp.isfinite(peak)
-        total = lax.psum(jnp.exp(jnp.where(finite, x - peak, 0)), self.axes)
+        total = lax.psum(jnp.exp(jnp.where(finite, rounded(x) - peak, 0)), self.axes)
         return peak + jnp.log(total)
 
     def _gathered(self, x: Any) -> Any:

@@ -1,7 +1,8 @@
 """The nest for sums in which an input points at the one term that is not 0, as a winner does.
 
-It visits the pointers and not the terms. A task owns some rows of the result, which it clears and
-then adds into, so a gather and its transposed scatter are the same code.
+It visits the pointers and not the terms. A task owns some rows of the result and adds into them, so
+a gather and its transposed scatter are the same code. The sums are float64, since millions of
+terms may point at one entry.
 """
 
 from __future__ import annotations
@@ -9,12 +10,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from contract.kernels import axes
 from contract.kernels.arithmetic import Arithmetic, reads
 from contract.kernels.axes import Axes, Cursor
 from contract.kernels.builder import I64, Function, Value
 from contract.kernels.costs import Launch, Option, Recipe
-from contract.kernels.memory import Pointer, stack
+from contract.kernels.memory import Heap, Pointer, stack
+from contract.kernels.operations import convert
+from contract.kernels.runtime import DONE, OUT_OF_MEMORY
 from contract.program import Fold, Labels
 from contract.reducers.base import Traced, pointed_labels, traced
 
@@ -23,6 +28,7 @@ _VISITS = 256
 _AHEAD = 8
 _LANES = 8
 _CYCLES = 6
+_SUM = np.dtype("float64")
 
 
 def option(fold: Fold, axes_of: Callable[[Labels], Axes]) -> Option | None:
@@ -63,14 +69,17 @@ def build(reducer: Traced) -> Function:
     row_at = {view: stack(function, I64, _ROWS) for view in tracked}
     visit_at = {view: stack(function, I64, _VISITS + _AHEAD) for view in tracked}
 
+    heap = Heap(function, [(_SUM, abreast.min(count) * length)], OUT_OF_MEMORY)
+    (sums,) = heap.arrays
+
     def add(starts: dict[int, Pointer], row: Value) -> None:
         chosen = starts[winner][row_at[winner][row]]
         with function.when(chosen >= 0):
             into.jump(chosen.resize(I64))
-            at = {i: starts[i] + (row_at[i][row] + into.offset(i)) for i in (*needed, output)}
+            at = {i: starts[i] + (row_at[i][row] + into.offset(i)) for i in needed}
             inputs = {i: at[i].load() for i in needed} | {index: chosen, winner: chosen}
-            total = arithmetic.absorb([at[output].load()], arithmetic.given(inputs), row)
-            at[output].store(*total)
+            (term,) = arithmetic.absorb(arithmetic.identity(1), arithmetic.given(inputs), row)
+            sums[row * length + into.offset(output)] += convert(term, _SUM)
 
     stop = count.min(task * share + share)
     rows.seek(task * share)
@@ -78,7 +87,7 @@ def build(reducer: Traced) -> Function:
     with function.loop(task * share, stop, abreast) as top:
         height = abreast.min(stop - top)
         rows.fill(row_at, height)
-        _clear(pointers[output] + row_at[output][0], height * length)
+        _fill(sums, height * length, lambda _, lanes: function.constant(0, _SUM, lanes))
         with function.loop(0, depth, _VISITS) as first:
             many = (depth - first).min(_VISITS)
             with function.when((depth > _VISITS) | top.equals(task * share)):
@@ -92,12 +101,15 @@ def build(reducer: Traced) -> Function:
                 starts = {view: pointers[view] + visit_at[view][visit] for view in tracked}
                 with function.loop(0, height) as row:
                     add(starts, row)
+        result = pointers[output] + row_at[output][0]
+        _fill(result, height * length, lambda at, n: convert((sums + at).load(n), result.dtype))
+    heap.leave(DONE)
     return function
 
 
-def _clear(start: Pointer, count: Value) -> None:
-    function, whole = start.function, count & -_LANES
-    with function.loop(0, whole, _LANES) as at:
-        (start + at).store(function.constant(0, start.dtype, _LANES))
-    with function.loop(whole, count) as at:
-        start[at] = 0
+def _fill(start: Pointer, count: Value, values: Callable[[Value, int], Value]) -> None:
+    """`values` takes a position, and how many lanes to give."""
+    whole = count & -_LANES
+    for first, stop, lanes in (0, whole, _LANES), (whole, count, 1):
+        with start.function.loop(first, stop, lanes) as at:
+            (start + at).store(values(at, lanes))

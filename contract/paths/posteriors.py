@@ -14,7 +14,7 @@ from jax import lax
 from contract.kernels.chain import Wanted
 from contract.paths.matrices import Operations
 from contract.paths.recurrence import Model, Recurrence, is_log
-from semiring.elements import is_float
+from semiring.elements import is_float, rounded
 from semiring.recognition import Known
 
 
@@ -61,7 +61,7 @@ class Chain(Recurrence):
         is_live = ((jnp.arange(time) < model.length[:, None]) & jnp.isfinite(value)[:, None])[
             ..., None
         ]
-        states = jnp.where(is_live, forward + steps, 0)
+        states = jnp.where(is_live, forward + rounded(steps), 0)
         joint = jnp.where(is_live, states + self._backward(model), 0)
         # Zero times infinity is zero here too.
         states, joint = (jnp.where(jnp.isnan(x), -np.inf, x) for x in (states, joint))

@@ -36,6 +36,12 @@ class Reducer(abc.ABC):
     sums_products = False
     """Whether the state is one ordinary sum, so that a multiply-add may round once."""
 
+    reads_once = False
+    """Whether it is sure to use each term once, so that it cannot see two roundings of one."""
+
+    wants_kernels = False
+    """Whether it and its derivatives keep to kernels even where plain XLA is quicker."""
+
     is_linear = False
     """Whether the one result is an ordinary sum, linear in the last input."""
 

@@ -59,9 +59,9 @@ class LogSum(Product):
         return None  # beside an exp, tracking NaN costs too little to compile a second kernel
 
     @property
-    def peaks(self) -> Selection:
-        """The greatest of the same terms."""
-        return Selection(self.algebra, self.arity)
+    def wants_kernels(self) -> bool:  # type: ignore[override]
+        """XLA may round a formula differently in the derivative, which compares it to the peak."""
+        return not self.is_one_operation
 
     def term(self, inputs: Parts, index: Any) -> Parts:
         (value,) = self.product(inputs)
@@ -84,6 +84,8 @@ class LogSum(Product):
         return _outputs(state[0], state[1], self.detailed)
 
     def at_once(self, inputs: Parts, index: Any) -> Parts:
+        if not self.is_one_operation:
+            return super().at_once(inputs, index)
         (value,) = self.product(inputs)
         peak = best_of(value, self.identity[0], jnp.greater)
         gap = value - peak

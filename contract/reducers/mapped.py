@@ -29,6 +29,8 @@ class Mapped(Product):
     mapper: Operator = field(kw_only=True)
     operands: Dtypes = field(kw_only=True)
 
+    is_one_operation = False
+
     @property
     def name(self) -> str:
         return "map_reduce"
@@ -65,9 +67,7 @@ class MappedSelection(Mapped, Selection):
 
 @dataclass(frozen=True)
 class MappedLogSum(Mapped, LogSum):
-    @property
-    def peaks(self) -> Selection:
-        return MappedSelection(self.algebra, self.arity, mapper=self.mapper, operands=self.operands)
+    pass
 
 
 @dataclass(frozen=True)

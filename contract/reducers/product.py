@@ -45,6 +45,11 @@ class Product(Reducer):
         """How many of the inputs are parts of operands."""
         return len(self.algebra.dtypes) * self.arity
 
+    @property
+    def is_one_operation(self) -> bool:
+        """Whether a term is, and so has the same bits however XLA compiles it."""
+        return self.arity == 1 or self.algebra.known_mul is not None
+
     def product(self, inputs: Parts) -> Parts:
         """One term, where the inputs hold no NaN."""
         return self.as_written(inputs)

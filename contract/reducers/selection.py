@@ -44,6 +44,10 @@ class Selection(Product):
         return self.algebra.known_add is Known.MIN
 
     @property
+    def reads_once(self) -> bool:  # type: ignore[override]
+        return self.algebra.selects and not self.indexed  # a log step's peak is compared later
+
+    @property
     def results(self) -> Dtypes:
         return self.algebra.dtypes + (INDEX,) * self.indexed
 
@@ -87,7 +91,7 @@ class Selection(Product):
         return tuple(jnp.where(wins, y, x) for x, y in zip(a, b))
 
     def at_once(self, inputs: Parts, index: Any) -> Parts:
-        if not self.indexed and index.size <= _ONE_REDUCTION:
+        if not self.is_one_operation or (not self.indexed and index.size <= _ONE_REDUCTION):
             return super().at_once(inputs, index)
         # NaN and the index take reductions of their own, or XLA would not vectorise this.
         terms = jnp.broadcast_to(self.product(inputs)[0], index.shape)

@@ -116,6 +116,11 @@ class Slope(OrdinarySum):
     is_linear = True
 
     @property
+    def sums_products(self) -> bool:  # type: ignore[override]
+        """An exponential's term must round as it did for the peak."""
+        return not isinstance(self.base, Exponential)
+
+    @property
     def gate(self) -> int | None:  # type: ignore[override]
         return self.base.gate
 

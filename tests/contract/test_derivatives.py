@@ -278,3 +278,9 @@ def test_cotangents_land_on_the_winners(lowering, equation, shapes):
         expected = np.zeros(gradient.shape)
         np.add.at(expected, tuple(at[k] for k in labels), cotangent * (winners["j"] >= 0))
         np.testing.assert_array_equal(gradient, expected)
+
+
+def test_a_million_cotangents_on_one_winner_keep_their_digits(lowering):
+    a = jnp.zeros((1 << 20, 49)).at[:, 7].set(1)
+    gradient = jax.grad(lambda b: 0.7 * ours("max_plus")(a, b).mean())(jnp.zeros((49, 3)))
+    np.testing.assert_allclose(gradient[7], 0.7 / 3, rtol=5e-5)

@@ -128,6 +128,8 @@ def test_an_unsigned_jax_array_that_promotion_may_change_is_refused():
 def test_what_is_no_array_is_not_called_a_scalar():
     with pytest.raises(TypeError, match="Pass a dense array"):
         contract.matmul(None, A.T, semiring="max_plus")
+    with pytest.raises(TypeError, match="Pass a dense array"):
+        contract.plan(",", jax.random.key(0), 1)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.vmap])

@@ -145,3 +145,54 @@ def test_an_eager_call_sees_a_name_that_was_registered_again(monkeypatch):
     for add, zero, expected in (jnp.maximum, -INF, 4), (jnp.minimum, INF, 2):
         register(Semiring("tiny test", add=add, mul=jnp.add, zero=zero, one=0))
         assert contract.matmul(a, a, semiring="tiny test") == expected
+
+
+@pytest.fixture(params=["auto", "plain"])
+def unforced(request):
+    with contract.backend(request.param):
+        yield
+
+
+def test_winners_are_found_among_operands_that_xla_recomputes(unforced):
+    """Fused into a step, `a / 3` is a multiply that LLVM may or may not join to the step's add."""
+    a, b = np.random.default_rng(0).normal(size=(2, 3, 30)).astype(np.float32)
+    decode = jax.jit(lambda a, b: contract.decode("id,jd", a / 3, b / 3, semiring="max_plus"))
+    np.testing.assert_array_equal(decode(a, b)[1]["d"], (a[:, None] + b).argmax(-1))
+
+    def score(x, y):
+        return x * y + x * x
+
+    def best(b):
+        options = {"map": score, "reduce": jnp.maximum, "identity": -INF}
+        return contract.map_reduce("id,jd->ij", a, b, **options).sum()
+
+    expected = jax.grad(lambda b: score(a[:, None], b).max(-1).sum())(b)
+    np.testing.assert_allclose(jax.grad(best)(b), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(4, 8, 1), (3, 30, 3), (5, 70, 4), (20, 20, 20)])
+def test_huge_log_operands_that_xla_recomputes_keep_their_weights(unforced, shape):
+    rows, depth, columns = shape
+    a = np.float32(-1e10 * (1 + np.arange(rows)[:, None] / 7) + np.zeros(depth))
+
+    def mean(a):
+        return contract.matmul(a / 0.3, jnp.zeros((depth, columns)), semiring="log").mean()
+
+    value, gradient = jax.jit(jax.value_and_grad(mean))(a)
+    np.testing.assert_allclose(value, a.mean() / 0.3, rtol=1e-6)
+    np.testing.assert_allclose(gradient, np.full(a.shape, 1 / 0.3 / a.size), rtol=1e-5)
+
+
+@pytest.mark.parametrize("depth", [6, 100])
+def test_a_huge_mapped_logsumexp_has_the_gradient_of_its_maximum(depth):
+    x, y = 2e5 * np.random.default_rng(5).normal(size=(2, 5, depth)).astype(np.float32)
+
+    def score(x, y):
+        return x * y + 0.3 * x * x
+
+    def total(x):
+        options = {"map": score, "reduce": jnp.logaddexp, "identity": -INF}
+        return contract.map_reduce("id,jd->ij", x, y, **options).sum()
+
+    expected = jax.grad(lambda x: score(x[:, None], y).max(-1).sum())(x)
+    np.testing.assert_allclose(jax.grad(total)(x), expected, rtol=1e-4)
