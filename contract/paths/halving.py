@@ -30,7 +30,7 @@ from semiring.expression import Expression, trace
 _ALIGNED = 16
 """Cuts fall on multiples of this, which keeps vectors whole."""
 _LARGE = 256
-"""From this depth on, pruning and packed bits are worth arranging for."""
+"""From this depth on, packed bits are worth a copy."""
 _TASK_TERMS = 1 << 17
 
 
@@ -45,7 +45,6 @@ class _Block(NamedTuple):
     pitch: int
     rows: int
     columns: int
-    is_transposed: bool = False
 
     def quarters(self, half: int) -> list[_Block]:
         spans = (0, half), (half, self.rows - half)
@@ -108,10 +107,7 @@ class _Writer:
         (a, b, c, d), (out_a, out_b, out_c, t) = x.quarters(half), out.quarters(half)
         s, rest = self._new(half, half), out_c._replace(columns=d.rows)
         self._close(a, s)
-        # Edges vary more than distances do. The pruned nest gains most from that in its left
-        # operand, which b becomes if the product is stored transposed.
-        transposes = half >= _LARGE and self.kleene.algebra.selects and not self.packs
-        sb = self._product(s, b, self._new(half, b.columns, transposes))
+        sb = self._product(s, b, self._new(half, b.columns))
         # Until their turn comes, the result's quarters serve as scratch.
         self._entrywise(_Sum(self.kleene), [d, self._product(c, sb, t)], rest)
         self._close(rest, t)
@@ -147,16 +143,16 @@ class _Writer:
         self.draft.sizes += sizes
         return range(len(self.draft.sizes) - len(sizes), len(self.draft.sizes))
 
-    def _new(self, rows: int, columns: int, is_transposed: bool = False) -> _Block:
+    def _new(self, rows: int, columns: int) -> _Block:
         first = len(self.draft.buffers)
-        shape = (self.items, columns, rows) if is_transposed else (self.items, rows, columns)
+        shape = (self.items, rows, columns)
         self.draft.buffers += [Buffer(shape, dtype) for dtype in self.kleene.algebra.dtypes]
         buffers = tuple(range(first, len(self.draft.buffers)))
-        return _Block(buffers, None, rows * columns, columns, rows, columns, is_transposed)
+        return _Block(buffers, None, rows * columns, columns, rows, columns)
 
 
 def _views(block: _Block, row: int, column: int) -> tuple[View, ...]:
-    labels = (0, column, row) if block.is_transposed else (0, row, column)
+    labels = 0, row, column
     strides = None if block.offset is None else (block.size, block.pitch, 1)
     return tuple(View(buffer, labels, block.offset, None, strides) for buffer in block.buffers)
 
