@@ -16,12 +16,13 @@ from contract.kernels import operations
 from contract.kernels.arithmetic import reads
 from contract.program import Fold, Program
 from contract.reducers.base import Reducer, traced
+from semiring.elements import is_float
 from semiring.expression import walk
 
 MOST_FOLDS = 4
 """XLA takes far longer to compile a fold than a kernel's call, so longer programs are not tiny."""
-_MOST_DEPTH = 32
-"""XLA cuts a deeper reduction into stages."""
+_TINY = (10, 32, 2048), (24, 32, 600), (48, 16, 600)
+"""The most operations a term, depth and terms. Past these XLA no longer vectorises a reduction."""
 _SHALLOW_WORK = 32
 _ONE_THREAD = 100_000
 """With more work XLA wakes its threads, which takes some 45 µs."""
@@ -41,7 +42,11 @@ def why_quicker(program: Program) -> str | None:
 
 
 def _is_shallow(program: Program, fold: Fold) -> bool:
-    work = _weight(fold.reducer) * program.extent(fold.summed)
+    # XLA is slow with the short sums of derivatives and indices.
+    depth, reducer = program.extent(fold.summed), fold.reducer
+    if depth > 1 and not reducer.reads_once and any(map(is_float, reducer.dtypes)):
+        return False
+    work = _weight(reducer) * depth
     nbytes = sum(program.buffers[view.buffer].nbytes for view in fold.outputs)
     outputs = program.extent(fold.kept)
     wakes_in_vain = work * outputs > _ONE_THREAD and outputs < _WORTH_THREADS
@@ -52,8 +57,8 @@ def goes_at_once(program: Program, fold: Fold) -> bool:
     """Whether the plain lowering takes all of the fold's terms in one reduction."""
     depth = program.extent(fold.summed)
     weight = _weight(fold.reducer)
-    most = 2048 if weight <= 10 else 600 if weight <= 48 else 0
-    return depth <= _MOST_DEPTH and depth * program.extent(fold.kept) <= most
+    terms = depth * program.extent(fold.kept)
+    return any(weight <= w and depth <= d and terms <= t for w, d, t in _TINY)
 
 
 @functools.lru_cache(maxsize=512)

@@ -17,6 +17,7 @@ from contract.kernels.arithmetic import (
 )
 from contract.kernels.axes import Axes, Axis, Cursor
 from contract.kernels.builder import I64, Function, Value
+from contract.kernels.host import THREADS
 from contract.kernels.memory import (
     CONTIGUOUS,
     SCATTERED,
@@ -73,6 +74,8 @@ def describe(
     # A short table is quicker to build, and a long one pays only where there is depth to stream.
     is_deep = axes.visits(summed) > _SHALLOW
     most = _VECTORS if is_deep else _VECTORS // 4
+    if is_deep:  # each task reads a run of every term, and short runs are slow
+        tasks = min(tasks, max(THREADS, axes.visits(rest) // (_VECTORS // 4)))
     most = max(unroll, min(most, axes.visits(rest) // tasks))
     vectors, outer = axes.take(rest, most, views, evenly=True)
     count = len(vectors[0])

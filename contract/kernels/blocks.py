@@ -110,11 +110,12 @@ class Block:
             (self.having(Role.LEFT, Role.OWN) + outputs, self.padded_rows),
             (self.having(Role.RIGHT, Role.OWN) + outputs, self.padded_columns),
             (self.having(Role.LEFT, Role.RIGHT), terms),
+            (self.having(Role.RIGHT, Role.OWN) + outputs, self.padded_columns // self._lanes),
         )
         tables = [(I64, count) for views, count in groups for _ in views]
         self.heap = Heap(self.function, [*tables, *arrays], OUT_OF_MEMORY)
         pointers = iter(self.heap.arrays)
-        self.row_at, self.column_at, self.term_at = (
+        self.row_at, self.column_at, self.term_at, self._modes = (
             {view: next(pointers) for view in views} for views, _ in groups
         )
         self._batch = self._cursor(0, range(len(self._pointers)), self.first_item)
@@ -125,6 +126,11 @@ class Block:
             last = (self.columns - 1) & -self._lanes
             for table in self.column_at.values():
                 (table + last).store((table + (self.columns - self._lanes)).load(self._lanes))
+        with self.function.loop(0, self.padded_columns, self._lanes) as column:
+            for view, table in self.column_at.items():
+                self._modes[view][column // self._lanes] = Lanes.at(
+                    table + column, self._lanes
+                ).mode
         self.terms = self._cursor(3, self.term_at, 0)
         return list(pointers)
 
@@ -134,9 +140,13 @@ class Block:
         self._batch.advance()
         return starts
 
-    def column_lanes(self, views: Iterable[int], column: Value, lanes: int) -> dict[int, Lanes]:
-        tables = self.column_at
-        return {i: Lanes.at(tables[i] + column, lanes) for i in views if i in tables}
+    def column_lanes(self, views: Iterable[int], column: Value) -> dict[int, Lanes]:
+        """Where the vector that starts with `column` lies, in those views that have columns."""
+        return {
+            i: Lanes(self.column_at[i] + column, self._modes[i][column // self._lanes], self._lanes)
+            for i in views
+            if i in self.column_at
+        }
 
     def entries(
         self,
@@ -152,9 +162,9 @@ class Block:
             i: pattern[i].load([x])[0] if i in pattern else x[0].splat(lanes) for i, x in at.items()
         }
 
-    def finishing_lanes(self, column: Value, lanes: int) -> dict[int, Lanes]:
+    def finishing_lanes(self, column: Value) -> dict[int, Lanes]:
         views = [*reads(self.reducer, self.reducer.finish), *self.arithmetic.outputs]
-        return self.column_lanes(views, column, lanes)
+        return self.column_lanes(views, column)
 
     def finish(
         self, starts: list[Pointer], row: Value, pattern: dict[int, Lanes], state: list[Value]

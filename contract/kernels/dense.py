@@ -173,7 +173,7 @@ class _Dense:
             return (bottom - top) * (right - left)
         count = function.variable(0)
         with function.loop(left, right, lanes) as column:
-            pattern = block.column_lanes([gate], column, lanes)
+            pattern = block.column_lanes([gate], column)
             with function.loop(top, bottom) as row:
                 (flags,) = block.entries(starts, [gate], row, pattern, lanes).values()
                 count.set(count.get() + flags.any().bits())
@@ -186,7 +186,7 @@ class _Dense:
         own, lanes, nodes = {}, self.tile.lanes, self.sides[Role.OWN]
         views = reads(self.reducer, nodes)
         for v in range(self.tile.vectors):
-            pattern = self.block.column_lanes(views, column + v * lanes, lanes)
+            pattern = self.block.column_lanes(views, column + v * lanes)
             for r in range(self.tile.rows):
                 entries = self.block.entries(starts, views, row + r, pattern, lanes)
                 own[r, v] = self.arithmetic.given(entries)
@@ -249,7 +249,7 @@ class _Dense:
     def _write(self, starts: list[Pointer], row: Value, strip: Value) -> None:
         block, function, lanes = self.block, self.function, self.tile.lanes
         with function.loop(0, block.columns, lanes) as column:
-            pattern = block.finishing_lanes(column, lanes)
+            pattern = block.finishing_lanes(column)
             with function.loop(0, (block.rows - row).min(self.tile.rows)) as r:
                 state = load(self.saved.parts, self.saved.at(strip + r, column), lanes)
                 block.finish(starts, row + r, pattern, state)

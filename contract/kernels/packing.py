@@ -93,7 +93,10 @@ class Panels:
             (block.term_at, block.row_at) if is_left else (block.column_at, block.term_at)
         )
         needed = sorted({*reads(reducer, self._nodes + declines), *gate})
-        pattern = {i: Lanes.at(along[i] + first, lanes) for i in needed}
+        if is_left:
+            pattern = {i: Lanes.at(along[i] + first, lanes) for i in needed}
+        else:
+            pattern = block.column_lanes(needed, first)
         declined, alive = Flags(block, lanes), Flags(block, lanes)
         # A band of terms is read in more runs at once than the hardware follows.
         ahead = {

@@ -1,8 +1,8 @@
 """The nest for sums in which an input points at the one term that is not 0, as a winner does.
 
 It visits the pointers and not the terms. A task owns some rows of the result and adds into them, so
-a gather and its transposed scatter are the same code. The sums are float64, since millions of
-terms may point at one entry.
+a gather and its transposed scatter are the same code. Where many terms may point at one entry,
+they are summed in float64.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ _VISITS = 256
 _AHEAD = 8
 _LANES = 8
 _CYCLES = 6
-_SUM = np.dtype("float64")
+_LONG = 1 << 12
+_WIDE = np.dtype("float64")
 
 
 def option(fold: Fold, axes_of: Callable[[Labels], Axes]) -> Option | None:
@@ -49,13 +50,16 @@ def option(fold: Fold, axes_of: Callable[[Labels], Axes]) -> Option | None:
         fields = count, share, abreast, axes.visits(visits), length
         words = axes.encode(fields, (rows, visits, into))
         return Launch(
-            "by winners", (Recipe(build, (traced(fold.reducer),)),), -(-count // share), words
+            "by winners",
+            (Recipe(build, (traced(fold.reducer), axes.visits(visits) > _LONG)),),
+            -(-count // share),
+            words,
         )
 
     return count * (axes.visits(visits) * _CYCLES + length / 4), launch
 
 
-def build(reducer: Traced) -> Function:
+def build(reducer: Traced, is_long: bool) -> Function:
     function = Function("kernel", 3)
     addresses, words, task = function.args
     arithmetic = Arithmetic(function, reducer)
@@ -69,17 +73,16 @@ def build(reducer: Traced) -> Function:
     row_at = {view: stack(function, I64, _ROWS) for view in tracked}
     visit_at = {view: stack(function, I64, _VISITS + _AHEAD) for view in tracked}
 
-    heap = Heap(function, [(_SUM, abreast.min(count) * length)], OUT_OF_MEMORY)
-    (sums,) = heap.arrays
+    heap = Heap(function, [(_WIDE, abreast.min(count) * length)] * is_long, OUT_OF_MEMORY)
 
-    def add(starts: dict[int, Pointer], row: Value) -> None:
+    def add(sums: Pointer, starts: dict[int, Pointer], row: Value) -> None:
         chosen = starts[winner][row_at[winner][row]]
         with function.when(chosen >= 0):
             into.jump(chosen.resize(I64))
             at = {i: starts[i] + (row_at[i][row] + into.offset(i)) for i in needed}
             inputs = {i: at[i].load() for i in needed} | {index: chosen, winner: chosen}
             (term,) = arithmetic.absorb(arithmetic.identity(1), arithmetic.given(inputs), row)
-            sums[row * length + into.offset(output)] += convert(term, _SUM)
+            sums[row * length + into.offset(output)] += convert(term, sums.dtype)
 
     stop = count.min(task * share + share)
     rows.seek(task * share)
@@ -87,7 +90,9 @@ def build(reducer: Traced) -> Function:
     with function.loop(task * share, stop, abreast) as top:
         height = abreast.min(stop - top)
         rows.fill(row_at, height)
-        _fill(sums, height * length, lambda _, lanes: function.constant(0, _SUM, lanes))
+        result = pointers[output] + row_at[output][0]
+        sums = heap.arrays[0] if is_long else result
+        _fill(sums, height * length, lambda _, lanes: function.constant(0, sums.dtype, lanes))
         with function.loop(0, depth, _VISITS) as first:
             many = (depth - first).min(_VISITS)
             with function.when((depth > _VISITS) | top.equals(task * share)):
@@ -100,9 +105,9 @@ def build(reducer: Traced) -> Function:
                         ).prefetch()
                 starts = {view: pointers[view] + visit_at[view][visit] for view in tracked}
                 with function.loop(0, height) as row:
-                    add(starts, row)
-        result = pointers[output] + row_at[output][0]
-        _fill(result, height * length, lambda at, n: convert((sums + at).load(n), result.dtype))
+                    add(sums, starts, row)
+        if is_long:
+            _fill(result, height * length, lambda at, n: convert((sums + at).load(n), result.dtype))
     heap.leave(DONE)
     return function
 

@@ -141,12 +141,12 @@ def test_the_pruned_nest_stays_inside_its_buffers(x64, monkeypatch):
 
 def test_the_nest_by_winners_stays_inside_its_buffers():
     random, labels = np.random.default_rng(0), [(0, 1), (1, 2), (1,), (0, 2), (0, 2)]
-    a, b, weights = (np.ones(shape, np.float32) for shape in ((301, 53), (53, 37), (301, 37)))
+    a, b, weights = (np.ones(shape, np.float32) for shape in ((4201, 53), (53, 37), (4201, 37)))
     winners = random.integers(-1, 53, weights.shape, np.int32)
     operands = a, b, np.arange(53, dtype=np.int32), winners, weights
     step = program_of("ij,jk->ik", (a, b), "max_plus").folds[0].reducer
     for kept, summed, axis in ((0, 1), (2,), 1), ((2, 1), (0,), 0):
-        draft = Draft([301, 53, 37])
+        draft = Draft([4201, 53, 37])
         views = [draft.array(own, x.dtype) for own, x in zip(labels, operands)]
         results = draft.fold(Slope(Winning(step, True), 0), views, kept, summed)
         program = draft.finish(5, results, "kernels")

@@ -18,7 +18,7 @@ INF = np.inf
 @pytest.mark.parametrize(
     ("name", "dtype"), [("max_plus", "float32"), ("min_plus", "int32"), ("log", "float32")]
 )
-@pytest.mark.parametrize(("states", "is_tiny"), [(3, True), (24, True), (50, False)])
+@pytest.mark.parametrize(("states", "is_tiny"), [(3, True), (16, True), (50, False)])
 def test_a_loop_of_tiny_steps_calls_no_kernel(name, dtype, states, is_tiny):
     steps = reference.operand(np.random.default_rng(0), name, (3, states, states), dtype, 0.02)
 
