@@ -13,6 +13,7 @@ from contract.kernels import host
 
 _SECONDS_PER_CASE = 1.0
 _SECONDS_PER_TURN = 0.02
+_LONG_TURN = 0.2
 _LOSS = 0.9
 
 
@@ -35,9 +36,12 @@ def machine() -> str:
 
 
 def _turn(function: Callable[[], Any]) -> float:
-    """The median time of as many calls as fit in a turn, and of one at least."""
+    """The median time of as many calls as fit in a turn, and of three unless they are long.
+
+    The first call of a turn pays for what the last contestant left behind, such as memory to free.
+    """
     times: list[float] = []
-    while sum(times) < _SECONDS_PER_TURN:
+    while sum(times) < (_SECONDS_PER_TURN if len(times) >= 3 else _LONG_TURN):
         start = time.perf_counter()
         jax.block_until_ready(function())
         times.append(time.perf_counter() - start)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -93,9 +94,12 @@ def decode(address: Value, fields: int, sections: int) -> tuple[list[Value], lis
 class Cursor:
     """An odometer over encoded axes, which keeps the offsets of the `tracked` views."""
 
-    def __init__(self, axes: Pointer, views: int, tracked: Iterable[int]) -> None:
+    def __init__(
+        self, axes: Pointer, views: Value | int, tracked: Iterable[int], skip: Value | int = 0
+    ) -> None:
+        """The tracked views are counted from view `skip`."""
         self._function: Function = axes.function
-        self._axes, self._width = axes, _STRIDES + views
+        self._axes, self._width, self._strides = axes, views + _STRIDES, skip + _STRIDES
         self._digits = stack(self._function, I64, _MAX_AXES)
         self._offsets = {view: self._function.variable(0) for view in tracked}
 
@@ -116,7 +120,7 @@ class Cursor:
         """Like `seek`, without a division if there is one axis. `advance` may not follow."""
         with self._function.either(self._axes[0].equals(1)) as otherwise:
             for view, offset in self._offsets.items():
-                offset.set(visit * self._axes[1 + _STRIDES + view])
+                offset.set(visit * self._axes[self._strides + (view + 1)])
             otherwise()
             self.seek(visit)
 
@@ -142,7 +146,7 @@ class Cursor:
             with function.when(self._axes[0] > 0):
                 axis, digit = self._axis(function.constant(0)), self._digits[0]
                 run = (axis[_COUNT] - digit).min(count - done.get()) - 1
-                strides = {view: axis[_STRIDES + view] for view in self._offsets}
+                strides = {view: axis[self._strides + view] for view in self._offsets}
                 with function.loop(done.get(), done.get() + run) as i:
                     for view, offset in self._offsets.items():
                         tables[view][i] = offset.get()
@@ -167,4 +171,31 @@ class Cursor:
 
     def _move(self, axis: Pointer, distance: Value) -> None:
         for view, offset in self._offsets.items():
-            offset.set(offset.get() + distance * axis[_STRIDES + view])
+            offset.set(offset.get() + distance * axis[self._strides + view])
+
+
+def tabulate(
+    axes: Pointer, views: int, tables: dict[int, Pointer], first: Value, count: Value, padded: Value
+) -> None:
+    """`Cursor.fill` from visit `first`, by code that is compiled once for all kernels."""
+    for view, table in tables.items():
+        arguments: list[Value | int] = [
+            axes.address,
+            views,
+            view,
+            table.address,
+            first,
+            count,
+            padded,
+        ]
+        axes.function.call_routine(_tabulating(), arguments)
+
+
+@functools.cache
+def _tabulating() -> Function:
+    function = Function("semiring_tabulate", 7)
+    axes, views, view, table, first, count, padded = function.args
+    cursor = Cursor(Pointer.to(axes), views, [0], view)
+    cursor.seek(first)
+    cursor.fill({0: Pointer.to(table)}, count, padded)
+    return function

@@ -118,10 +118,13 @@ class Block:
         self.row_at, self.column_at, self.term_at, self._modes = (
             {view: next(pointers) for view in views} for views, _ in groups
         )
-        self._batch = self._cursor(0, range(len(self._pointers)), self.first_item)
-        self._cursor(1, self.row_at, self.first_row).fill(self.row_at, self.rows, self.padded_rows)
-        across = self._cursor(2, self.column_at, self.first_column)
-        across.fill(self.column_at, self.columns, self.padded_columns)
+        count, (batch, down, across, _) = len(self._pointers), self._sections
+        self._batch = Cursor(batch, count, range(count))
+        self._batch.seek(self.first_item)
+        axes.tabulate(down, count, self.row_at, self.first_row, self.rows, self.padded_rows)
+        axes.tabulate(
+            across, count, self.column_at, self.first_column, self.columns, self.padded_columns
+        )
         with self.function.when(self.columns > self._lanes):
             last = (self.columns - 1) & -self._lanes
             for table in self.column_at.values():
@@ -131,8 +134,10 @@ class Block:
                 self._modes[view][column // self._lanes] = Lanes.at(
                     table + column, self._lanes
                 ).mode
-        self.terms = self._cursor(3, self.term_at, 0)
         return list(pointers)
+
+    def table_terms(self, first: Value, count: Value, padded: Value) -> None:
+        axes.tabulate(self._sections[3], len(self._pointers), self.term_at, first, count, padded)
 
     def next_item(self) -> list[Pointer]:
         """Where each view starts in the next batch item."""
@@ -174,8 +179,3 @@ class Block:
         known = self.arithmetic.given(self.entries(starts, needed, row, pattern, state[0].lanes))
         for view, result in zip(self.arithmetic.outputs, self.arithmetic.finish(state, known)):
             pattern[view].store(starts[view] + self.row_at[view][row], result)
-
-    def _cursor(self, section: int, tracked: Iterable[int], visit: Value | int) -> Cursor:
-        cursor = Cursor(self._sections[section], len(self._pointers), tracked)
-        cursor.seek(visit)
-        return cursor

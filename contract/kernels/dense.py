@@ -99,9 +99,8 @@ class _Dense:
         with function.loop(0, depth.max(1), self.chunk) as first:
             terms = (block.depth - first).min(self.chunk)
             with function.when(is_first | ((block.depth > self.chunk) & (depth > 0))):
-                block.terms.seek(first)
                 padded = (terms + (GRAIN - 1)) & -GRAIN if self.pruner else terms
-                block.terms.fill(block.term_at, terms, padded + RUN)
+                block.table_terms(first, terms, padded + RUN)
             terms, start = terms.min(depth), zero
             if self.pruner:
                 # Pruning does every output, where the tiles do only those that a gate lets in.
