@@ -18,9 +18,9 @@ from contract.reducers.base import Reducer, Traced, traced
 _PRUNED_DEPTH = 192
 _PRUNED_SIDE = 96
 _PRUNED_OUTPUTS = 60_000
-_DENSE_BLOCK = 768, 2048
-"""Rows, and the bytes of one. With the depth of a panel it keeps the packed columns in cache."""
-_PRUNED_BLOCK = 1024, 4096
+_DENSE_ROWS, _PRUNED_ROWS = 768, 1024
+_BLOCK_BYTES = 2048
+"""Of one row of a block. With the depth of a panel it keeps the packed columns in cache."""
 
 
 def role_of(labels: Labels, rows: Labels, columns: Labels) -> Role:
@@ -39,8 +39,8 @@ def option(reducer: Reducer, roles: tuple[Role, ...], shape: Matrices, unit: Uni
         is_large = min(rows, columns) >= _PRUNED_SIDE and rows * columns >= _PRUNED_OUTPUTS
         prunes = unit.prunes and is_large and depth >= _PRUNED_DEPTH
         prunes = prunes and pruned.can_prune(first, roles)
-        height, size = _PRUNED_BLOCK if prunes else _DENSE_BLOCK
-        most = height, size * tile.lanes // fitted.vector_bytes
+        height = _PRUNED_ROWS if prunes else _DENSE_ROWS
+        most = height, _BLOCK_BYTES * tile.lanes // fitted.vector_bytes
         grain = tile.rows, dense.grain(first, roles, fitted, prunes)[1]
         if prunes:
             grain, tasks = (16, grain[1]), min(tasks, THREADS)
