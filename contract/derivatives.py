@@ -174,8 +174,8 @@ def _log_by_weights(site: _Site, reducer: LogSum, arrays: list[Any]) -> Any:
     inputs.append((jnp.where(is_finite, peak, np.inf), fold.kept))
     entries = tuple(arranged(site.program, rounded(x), own, axes) for x, own in inputs)
     total = Exponential(reducer, False).summand(entries).sum([labels.index(k) for k in fold.summed])
-    kept = [label for label in labels if label in fold.kept]
-    total = total.transpose([kept.index(label) for label in fold.kept])
+    kept = tuple(label for label in labels if label in fold.kept)
+    total = arranged(site.program, total, kept, [(label,) for label in fold.kept])
     return peak + jnp.log(jnp.where(is_finite, total, 1))
 
 

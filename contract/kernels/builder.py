@@ -10,12 +10,11 @@ import contextlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 BOOL, I32, I64 = np.dtype(bool), np.dtype("int32"), np.dtype("int64")
-_T = TypeVar("_T")
 _FLOATS = {4: "float", 8: "double"}
 
 
@@ -273,16 +272,15 @@ class Function:
         callee = self.emit(f"inttoptr {address} to {signature}", I64).name
         return self.emit(f"call i64 {callee}({', '.join(str(self.value(a)) for a in args)})", I64)
 
-    def interleaved(self, strands: Sequence[Callable[[], _T]]) -> list[_T]:
+    def interleaved(self, strands: Sequence[Callable[[], None]]) -> None:
         """Emit independent runs of straight-line code, an instruction of each in turn."""
-        before, results, runs = self._lines, [], []
+        before, runs = self._lines, []
         for strand in strands:
             self._lines = []
-            results.append(strand())
+            strand()
             runs.append(self._lines)
         self._lines = before
         before += filter(None, itertools.chain(*itertools.zip_longest(*runs)))
-        return results
 
     def leave(self, result: Value | int) -> None:
         self.line(f"ret {self.value(result)}\n{self.fresh('block')}:")

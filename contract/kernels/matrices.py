@@ -39,11 +39,10 @@ def option(reducer: Reducer, roles: tuple[Role, ...], shape: Matrices, unit: Uni
         is_large = min(rows, columns) >= _PRUNED_SIDE and rows * columns >= _PRUNED_OUTPUTS
         prunes = unit.prunes and is_large and depth >= _PRUNED_DEPTH
         prunes = prunes and pruned.can_prune(first, roles)
-        height = _PRUNED_ROWS if prunes else _DENSE_ROWS
+        step, height = (16, _PRUNED_ROWS) if prunes else (tile.rows, _DENSE_ROWS)
+        grain = step, dense.grain(first, roles, fitted, prunes)[1]
         most = height, _BLOCK_BYTES * tile.lanes // fitted.vector_bytes
-        grain = tile.rows, dense.grain(first, roles, fitted, prunes)[1]
-        if prunes:
-            grain, tasks = (16, grain[1]), min(tasks, THREADS)
+        tasks = min(tasks, THREADS) if prunes else tasks
         recipes = [Recipe(dense.build, (first, roles, fitted, prunes))]
         for each in fallback:
             also = prunes and pruned.can_prune(each, roles)
