@@ -10,6 +10,7 @@ from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
 from contract.api.jobs import run_job, value_job
 from contract.api.request import Request
+from contract.order.paths import path_from_steps
 from contract.planning import plotting, report
 from contract.planning.schedule import Schedule, Structures
 from contract.planning.signature import Form
@@ -27,6 +28,12 @@ class BasePlan:
     def steps(self) -> tuple[report.StepReport, ...]:
         """Each step's `equation`, `operations`, `bytes`, `kernel` and `reason`."""
         return report.steps(self.schedule)
+
+    @property
+    def path(self) -> list[tuple[int, ...]]:
+        """The order of the steps in opt_einsum's format. Pass it as `optimize=` to use it again."""
+        own = self.schedule.contraction
+        return path_from_steps((step.sources for step in own.steps), len(own.inputs))
 
     @property
     def operations(self) -> int:

@@ -1,26 +1,29 @@
 """From the `optimize=` argument to pairwise steps."""
 
+import functools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from contract.errors import PlanError
 from contract.order.external import Optimizer, external_steps
-from contract.order.network import Network, Pair, left_to_right
+from contract.order.network import Labels, Network, Pair, left_to_right
 from contract.order.paths import steps_from_path
 from contract.order.search import MinFill
 from contract.order.sequence import earliest_first
+from contract.order.stages import inner_first
 
 Optimize = str | bool | Optimizer | Sequence[Any] | None
 
 
 def find_order(
-    inputs: Sequence[tuple[int, ...]],
-    output: tuple[int, ...],
+    inputs: Sequence[Labels],
+    output: Labels,
     sizes: Sequence[int],
     optimize: Optimize = "auto",
+    outer: Collection[int] = (),
 ) -> tuple[Pair, ...]:
     """Choose the pairwise steps of a contraction whose labels index `sizes`.
 
@@ -33,6 +36,10 @@ def find_order(
     - False or None: no search, so left to right.
     - The name of one of opt_einsum's methods, or an optimiser from opt_einsum or cotengra.
     - A path as `numpy.einsum_path` or `opt_einsum.contract_path` gives it.
+
+    The `outer` labels are reduced last: each waits for a value that holds no other summed label.
+    Any order is right under that rule, so a path is followed as given. A search is run on each
+    group of operands that the other summed labels connect, and then on the groups' results.
 
     Raises `PlanError` for anything else, for a faulty path, and for an exhaustive search on too
     many operands.
@@ -47,12 +54,9 @@ def find_order(
 
     if optimize is None:
         steps = left_to_right(len(inputs))
-    elif isinstance(optimize, MinFill):
-        if len(inputs) <= 2:
-            return tuple(left_to_right(len(inputs)))
-        steps = optimize.steps(Network.of(inputs, output, dict(enumerate(sizes))))
     elif isinstance(optimize, str) or callable(optimize):
-        steps = external_steps(inputs, output, sizes, optimize)
+        search = functools.partial(_searched, optimize, sizes)
+        steps = inner_first(inputs, output, outer, search) if outer else search(inputs, output)
     elif isinstance(optimize, list | tuple):
         steps = steps_from_path(optimize, len(inputs))
     else:
@@ -61,3 +65,13 @@ def find_order(
             "True or False, an optimiser, or a path such as [(0, 1), (0, 1)]."
         )
     return earliest_first(steps)
+
+
+def _searched(
+    optimize: str | Optimizer, sizes: Sequence[int], inputs: Sequence[Labels], output: Labels
+) -> list[Pair]:
+    if not isinstance(optimize, MinFill):
+        return external_steps(inputs, output, sizes, optimize)
+    if len(inputs) <= 2:
+        return left_to_right(len(inputs))
+    return optimize.steps(Network.of(inputs, output, {x: sizes[x] for own in inputs for x in own}))

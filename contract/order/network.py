@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 Label = TypeVar("Label", bound=Hashable)
+Labels = tuple[int, ...]
 LabelSet = frozenset[int]
 # The two values that a step contracts. Operands are values 0..n-1, and step s makes value n+s.
 Pair = tuple[int, int]

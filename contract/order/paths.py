@@ -77,13 +77,19 @@ def _positions(entry: Any, available: int) -> list[int]:
     return positions
 
 
-def path_from_steps(steps: Sequence[Pair]) -> list[tuple[int, ...]]:
-    count = len(steps) + 1
+def path_from_steps(steps: Iterable[Sequence[int]], count: int) -> list[tuple[int, ...]]:
+    """The path of steps over `count` operands. A step on one value alone is left out of it."""
     unused = list(range(count))
+    # A value stands in `unused` as the operand or the pair's result that it was reduced from.
+    stand_ins = list(range(count))
     path: list[tuple[int, ...]] = []
     for value, step in enumerate(steps, count):
-        low, high = sorted(bisect.bisect_left(unused, part) for part in step)
+        if len(step) == 1:
+            stand_ins.append(stand_ins[step[0]])
+            continue
+        low, high = sorted(bisect.bisect_left(unused, stand_ins[part]) for part in step)
         del unused[high], unused[low]
         unused.append(value)
+        stand_ins.append(value)
         path.append((low, high))
     return path or [(0,)]

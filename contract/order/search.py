@@ -70,7 +70,8 @@ class MinFill(PathOptimizer):
     ) -> list[tuple[int, ...]]:
         """Return a path for opt_einsum. Every step is a pair, whatever `memory_limit` is."""
         # Sets of strings iterate in an order that changes from one process to the next.
-        return path_from_steps(self.steps(Network.of(map(sorted, inputs), output, size_dict)))
+        network = Network.of(map(sorted, inputs), output, size_dict)
+        return path_from_steps(self.steps(network), len(network.inputs))
 
     def steps(self, network: Network) -> list[Pair]:
         count = len(network.inputs)

@@ -16,8 +16,9 @@ import numpy as np
 import opt_einsum
 import pytest
 
+import contract
 from contract.errors import PlanError
-from contract.order import MinFill, find_order, progress
+from contract.order import MinFill, find_order, paths, progress
 
 ROOT = Path(__file__).resolve().parents[3]
 MODELS = ROOT.parent / "shared" / "data" / "models"
@@ -328,6 +329,78 @@ class TestExplicitPath:
     def test_fault_is_named(self, path, message):
         with pytest.raises(PlanError, match=message):
             find_order(*chain(3), path)
+
+
+class TestStoredPath:
+    EQUATION = "ab,bc,cd,de,ea,acx,bd,e,cf->f"
+    # Users keep paths in files, so this one must always mean these steps.
+    STORED = "[[4, 7], [0, 4], [5, 6], [1, 2], [0, 1], [0, 2], [0, 1], [0, 1]]"
+
+    def operands(self):
+        rng = np.random.default_rng(0)
+        return [rng.random((3,) * len(term), np.float32) for term in self.EQUATION[:-3].split(",")]
+
+    def test_stored_path_keeps_its_meaning(self):
+        plan = contract.plan(self.EQUATION, *self.operands(), optimize=json.loads(self.STORED))
+        assert json.dumps(plan.path) == self.STORED
+        # The first step sums x out of operand 5, which makes value 9.
+        pairs = [(4, 7), (0, 9), (11, 10), (2, 3), (1, 6), (8, 13), (12, 14), (16, 15)]
+        steps = plan.schedule.contraction.steps
+        assert [set(step.sources) for step in steps] == [{5}, *map(set, pairs)]
+
+    @pytest.mark.parametrize("optimize", ["auto", "greedy", False])
+    def test_gives_the_same_plan_here_and_the_same_value_in_opt_einsum(self, optimize):
+        operands = self.operands()
+        plan = contract.plan(self.EQUATION, *operands, optimize=optimize)
+        path = json.loads(json.dumps(plan.path))
+        assert contract.plan(self.EQUATION, *operands, optimize=path).steps == plan.steps
+        theirs = opt_einsum.contract(self.EQUATION, *operands, optimize=path)
+        np.testing.assert_allclose(theirs, np.einsum(self.EQUATION, *operands), rtol=1e-5)
+
+    def test_one_operand(self):
+        assert contract.plan("ij->i", np.ones((2, 2))).path == [(0,)]
+
+    def test_thirty_thousand_operands(self):
+        rng, live, steps = random.Random(0), list(range(30_000)), []
+        while len(live) > 1:
+            steps.append(tuple(live.pop(rng.randrange(len(live))) for _ in range(2)))
+            live.append(29_999 + len(steps))
+        again = find_order(*chain(30_000), paths.path_from_steps(steps, 30_000))
+        assert list(map(set, again)) == list(map(set, steps))
+
+
+def largest_with_outer(network, outer, steps):
+    """The most elements in a value, if outer labels stay until it has no other summed label."""
+    inputs, output, sizes = network
+    total = collections.Counter(itertools.chain(output, *inputs))
+    live, largest = dict(enumerate(map(collections.Counter, inputs))), 0
+    for value, (first, second) in enumerate(steps, len(inputs)):
+        both = live.pop(first) + live.pop(second)
+        held = {x for x, n in both.items() if n < total[x]}
+        waiting = held | (both.keys() & outer)
+        largest = max(largest, math.prod(sizes[x] for x in waiting))
+        kept = waiting if held - outer - set(output) else held
+        live[value] = collections.Counter({x: both[x] for x in kept})
+    assert len(live) == 1
+    return largest
+
+
+class TestOuter:
+    @pytest.mark.parametrize("optimize", ["auto", "greedy"])
+    def test_inner_labels_go_first(self, optimize):
+        # Every third row of the grid is outer. Each strip between two of them must keep both.
+        network, outer = grid(31, 3), {x for x in range(93) if x // 3 % 3 == 0}
+        assert largest_with_outer(network, outer, find_order(*network, optimize, outer)) <= 2**10
+        assert largest_with_outer(network, outer, find_order(*network, False, outer)) > 2**30
+
+    def test_any_network_gets_a_whole_order(self):
+        for count, seed in itertools.product([1, 2, 3, 9, 30], range(8)):
+            network = random_network(count, seed, largest=3)
+            outer = set(range(0, len(network[2]), 2)) - set(network[1])
+            replay(network, find_order(*network, "auto", outer))
+
+    def test_path_is_followed(self):
+        assert find_order(*chain(3), [(1, 2), (0, 1)], {2}) == ((1, 2), (0, 3))
 
 
 class Terminal(io.StringIO):
