@@ -7,6 +7,7 @@ os.environ["XLA_FLAGS"] = (
 
 import json
 import re
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -23,6 +24,14 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep kernels out of the user's cache. Workers and subprocesses inherit this one."""
+    if "SEMIRING_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="semiring-", ignore_cleanup_errors=True)
+        os.environ["SEMIRING_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 _OF_THE_CPU = re.compile(

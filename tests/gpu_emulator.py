@@ -95,12 +95,16 @@ def _schedule():
     return function
 
 
+def _load(text, entry, symbols):
+    return host.link(host.machine_code(text), entry, symbols)
+
+
 @functools.cache
 def _runtime():
     """The addresses of the emulator's own functions, by name."""
     libc = host.from_libc("getcontext", "makecontext", "swapcontext", "memset")
     functions = _wait(), _check(), _schedule()
-    return {each.name: host.load(module_text([each]), each.name, libc) for each in functions}
+    return {each.name: _load(module_text([each]), each.name, libc) for each in functions}
 
 
 def _word(index):
@@ -165,7 +169,7 @@ def _compiled(module):
     arguments = ", ".join(f"i8 addrspace(1)* %p{i}" for i in range(arity))
     body = f"define void @body() {{\n{loads}call void @{ENTRY}({arguments})\nret void }}"
     text = text.replace(") nounwind {", ") noinline optnone nounwind {")  # compiles far quicker
-    return host.load("\n".join([text, *_devices_own(), body]), "body", _runtime()), shared_bytes
+    return _load("\n".join([text, *_devices_own(), body]), "body", _runtime()), shared_bytes
 
 
 @functools.cache

@@ -53,14 +53,28 @@ _compiler = once(_new_machine)
 _engines: list[Any] = []  # Compiled programs hold bare addresses, so code is never unloaded.
 
 
-def load(text: str, entry: str, symbols: Mapping[str, int]) -> int:
-    """Compile a module for this host, and return the address of its function `entry`.
+@functools.cache
+def description() -> str:
+    """All that machine code depends on, beside its module and the source of the compiler."""
+    import llvmlite
 
-    It may call the functions at `symbols`. Only its machine code is kept, by an engine that does
-    nothing but link. Each module has its own engine, which keeps their names apart.
+    binding = llvm()
+    cpu = binding.get_process_triple(), binding.get_host_cpu_name(), _features().flatten()
+    return repr((llvmlite.__version__, binding.llvm_version_info, *cpu))
+
+
+def machine_code(text: str) -> bytes:
+    """Compile a module for this host, into an object file."""
+    with lock:
+        return bytes(_compiler().emit_object(optimised(text, _compiler(), lightly=True)))
+
+
+def link(code: bytes, entry: str, symbols: Mapping[str, int]) -> int:
+    """Load an object file, which may refer to `symbols`, and return the address of `entry`.
+
+    Each has an engine of its own, which does nothing but link, and keeps their names apart.
     """
     with lock:
-        code = _compiler().emit_object(optimised(text, _compiler(), lightly=True))
         for name, address in symbols.items():
             llvm().add_symbol(name, address)
         empty = llvm().parse_assembly("")

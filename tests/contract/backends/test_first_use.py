@@ -55,13 +55,13 @@ jax.config.update("jax_num_cpu_devices", 2)
 
 
 @pytest.mark.slow
-def test_threads_that_race_load_and_register_everything_once():
+def test_threads_that_race_load_and_register_everything_once(monkeypatch):
     script = """
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contract.backends.cpu import host
 
-count(host, "load")
+count(host, "machine_code")
 rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "x"), jax.P("x"))
 
 def work(i):
@@ -76,19 +76,21 @@ with ThreadPoolExecutor(2) as pool:
     list(pool.map(work, range(2)))
 assert len({name for name, _ in calls}) == 3 and max(calls.values()) == 1
 """
+    monkeypatch.setenv("SEMIRING_CACHE_DIR", "off")
     run_python(script, COUNTING)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.slow
-def test_a_kernel_keeps_little_memory():
+def test_a_kernel_keeps_little_memory(monkeypatch):
+    monkeypatch.setenv("SEMIRING_CACHE_DIR", "off")
     script = """
 import mmap, semiring
 from contract.backends.cpu import host
 
-def load(text, entry, *rest, load=host.load):
+def link(code, entry, *rest, link=host.link):
     entries.append(entry)
-    return load(text, entry, *rest)
+    return link(code, entry, *rest)
 
 def resident_after(numbers):
     for number in numbers:
@@ -102,7 +104,7 @@ def resident_after(numbers):
         jax.jit(lambda a: contract.matmul(a, a, semiring=ring)).lower(np.ones((64, 64), "f"))
     return np.array([int(open("/proc/self/statm").read().split()[1]), entries.count("kernel")])
 
-entries, host.load = [], load
+entries, host.link = [], link
 pages, kernels = -resident_after(range(4)) + resident_after(range(4, 16))
 print(kernels, pages * mmap.PAGESIZE / kernels)
 """

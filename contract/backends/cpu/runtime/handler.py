@@ -28,6 +28,7 @@ from contract.backends.llvm.builder import I64, Function, Value, module_text
 from contract.backends.llvm.memory import Pointer, stack
 from contract.ir.program import Buffer
 
+RUN, TABLE = "semiring_run", "semiring_table"
 _LENGTH, _TASKS, _KERNELS, _VIEWS, _LAUNCH_HEADER = range(5)
 # A queue is on the heap and counts its holders, since a helper may start after the call is over.
 # Such a helper finds no task left, and reads nothing but the queue.
@@ -53,14 +54,12 @@ def runtime_text() -> str:
     return module_text([_work(), _release(), _helper(), _spread(), _run()])
 
 
-def handler_text(run: int, kernels: Sequence[int]) -> str:
-    """A module whose `handler(frame)` calls `run` with these kernels."""
+def handler_text() -> str:
+    """A module whose `handler(frame)` calls `run` with the table that is linked as `TABLE`."""
     function = Function("handler", 1)
-    table = stack(function, I64, len(kernels) + 1)
-    for i, address in enumerate(kernels):
-        table[i] = address
-    function.leave(function.call_address(function.constant(run), [*function.args, table.address]))
-    return module_text([function])
+    table = function.emit(f"ptrtoint i64* @{TABLE} to i64", I64)
+    function.leave(function.call(RUN, [*function.args, table]))
+    return f"@{TABLE} = external global i64\n{module_text([function])}"
 
 
 def _work() -> Function:
@@ -124,7 +123,7 @@ def _spread() -> Function:
 
 
 def _run() -> Function:
-    function = Function("run", 2)
+    function = Function(RUN, 2)
     frame, table = function.args
     _answer_metadata(function, frame)
     attribute = Pointer.to(ffi.field(frame, "CallFrame.attrs.attrs")[0])[0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import jax
 
 from contract.backends import fallback
 from contract.backends.cpu import host
-from contract.backends.cpu.runtime import handler
+from contract.backends.cpu.runtime import disk, handler, keys
 from contract.backends.cpu.runtime.launch import Recipe
 from contract.backends.llvm.builder import module_text
 from contract.backends.locking import lock, once
@@ -27,24 +26,29 @@ class Code(NamedTuple):
 _LIBC = ("malloc", "free", "madvise", "sched_yield")
 _addresses: dict[str, int] = {}
 """All loaded code by digest, since none is unloaded. Only bounded caches hold recipes."""
+_tables: list[ctypes.Array[ctypes.c_int64]] = []
+"""Each handler's table of kernels."""
 
 
-def _digest(*texts: str) -> str:
-    return hashlib.sha256(" ".join(texts).encode()).hexdigest()
+def _machine_code(text: str) -> bytes:
+    return disk.remembered(keys.of_machine_code(text), lambda: host.machine_code(text))
+
+
+_handler_code = once(lambda: _machine_code(handler.handler_text()))
 
 
 def _loaded(text: str, entry: str, subroutines: Mapping[str, Code]) -> Code:
-    digest = _digest(text, *(code.digest for code in subroutines.values()))
+    digest = keys.digest(text, *(code.digest for code in subroutines.values()))
     with lock:
         if digest not in _addresses:
             symbols = host.from_libc(*_LIBC) | {k: code.address for k, code in subroutines.items()}
-            _addresses[digest] = host.load(text, entry, symbols)
+            _addresses[digest] = host.link(_machine_code(text), entry, symbols)
         return Code(digest, _addresses[digest])
 
 
 @functools.cache
 def _runtime() -> Code:
-    return _loaded(handler.runtime_text(), "run", {})
+    return _loaded(handler.runtime_text(), handler.RUN, {})
 
 
 @functools.lru_cache(maxsize=512)
@@ -68,9 +72,10 @@ def ffi_target(recipes: tuple[Recipe, ...]) -> str:
 @once
 def _registered(run: Code, *kernels: Code) -> str:
     """Register a handler for these kernels, only once, since XLA refuses a second of one name."""
-    name = "semiring_" + _digest(run.digest, *(code.digest for code in kernels))[:32]
-    text = handler.handler_text(run.address, [code.address for code in kernels])
-    entry = ctypes.cast(host.load(text, "handler", {}), ctypes.CFUNCTYPE(None))
+    name = "semiring_" + keys.digest(run.digest, *(code.digest for code in kernels))[:32]
+    _tables.append(table := (ctypes.c_int64 * len(kernels))(*(code.address for code in kernels)))
+    symbols = {handler.RUN: run.address, handler.TABLE: ctypes.addressof(table)}
+    entry = ctypes.cast(host.link(_handler_code(), "handler", symbols), ctypes.CFUNCTYPE(None))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry), platform="cpu")
     return name
 
