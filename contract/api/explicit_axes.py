@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+import itertools
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from contract.planning.equation import Equation
@@ -71,10 +73,34 @@ def _explicit_mesh(arrays: Any) -> AbstractMesh | None:
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
-def with_replicated_results(body: Callable[..., Any], *arguments: Any) -> Any:
-    """`body(*arguments)`, with the layout inside it left to XLA."""
-    mesh = _explicit_mesh(arguments)
-    return (body if mesh is None else auto_region(body, mesh, PartitionSpec()))(*arguments)
+def batch_cuts(rank: int, *operands: tuple[Any, int]) -> list[MeshAxes]:
+    """The Explicit axes that cut each of `rank` batch axes, against which the operands broadcast.
+
+    Each operand is a pytree, with the number of axes that its arrays have behind the batch. A mesh
+    axis goes to the first operand that has it.
+    """
+    cuts: list[MeshAxes] = [()] * rank
+    for tree, behind in operands:
+        for x in jax.tree.leaves(tree):
+            spec = tuple(jax.typeof(x).sharding.spec)
+            count = jnp.ndim(x) - behind
+            for axis, own in zip(range(-count, 0), map(mesh_axes, spec)):
+                if not cuts[axis] and set(own).isdisjoint(itertools.chain(*cuts)):
+                    cuts[axis] = own
+    return cuts
+
+
+def with_batch_cut(
+    body: Callable[..., Any], cuts: Sequence[MeshAxes], *arguments: Any, before: Any = 0
+) -> Any:
+    """`body(*arguments)`, with the layout inside it left to XLA, and its results cut by `cuts`.
+
+    `before` counts the axes in front of their batch: one number, or a tuple with one for each.
+    """
+    if (mesh := _explicit_mesh(arguments)) is None:
+        return body(*arguments)
+    specs = jax.tree.map(lambda count: PartitionSpec(*[None] * count, *cuts), before)
+    return auto_region(body, mesh, specs)(*arguments)
 
 
 def with_auto_axes(

@@ -1,6 +1,6 @@
 """Lets XLA keep a batch cut across devices, where a custom call would gather it.
 
-XLA cuts a custom call only along leading axes that all its buffers share. So the batch label is
+XLA cuts a custom call only along leading axes that all its buffers share. So the batch is
 split into as many pieces as there are devices, and the buffers that lack it are broadcast along
 the pieces. A device that holds one piece then holds one copy.
 """
@@ -14,35 +14,83 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from contract.backends.cpu import call
+from contract.backends.cpu.runtime.launch import Call
 from contract.backends.locking import once
 from contract.backends.target import Target
 from contract.backends.xla import folds
 from contract.ir.program import Buffer, Fold, Program, View, row_major
 from contract.ir.reducers.tangents import Addition
 
-_repeat_p = Primitive("semiring_fold_in_pieces")
+_repeat_p = Primitive("semiring_call_in_pieces")
 _repeat_p.multiple_results = True
 _repeat_p.def_abstract_eval(
-    lambda *_, program, target, count: [
-        jax.core.ShapedArray((count, *program.buffers[i].shape), program.buffers[i].dtype)
-        for i in program.results
+    lambda first, *_, ffi_target, words, results: [
+        jax.core.ShapedArray((first.shape[0], *shape), dtype) for shape, dtype in results
     ]
 )
 
 
-def _lower(ctx: Any, *operands: Any, program: Program, target: Target, count: int) -> list[Any]:
-    results = call.lower(ctx, operands, program, target, count)
-    _allow_cutting(results[0].owner.attributes["call_target_name"].value)
-    return results
+def _lower(ctx: Any, *operands: Any, ffi_target: str, words: bytes, results: Any) -> list[Any]:
+    _allow_cutting(ffi_target)
+    own = Call(ffi_target, np.frombuffer(words, np.int64), results)
+    return call.lower(ctx, operands, own, ctx.avals_in[0].shape[0])
 
 
 # The call's own attributes only tell XLA how layouts spread. Without this it still gathers.
 _allow_cutting = once(jax.ffi.register_ffi_target_as_batch_partitionable)
 mlir.register_lowering(_repeat_p, _lower)
+
+
+def free_devices(ctx: Any) -> int:
+    """How many devices XLA may spread an operation over: those that no `shard_map` has taken."""
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return count_free(axes.mesh, axes.manual_axes)
+    return getattr(axes, "num_devices", 1)
+
+
+def count_free(mesh: Any, manual_axes: Any) -> int:
+    return math.prod(n for name, n in mesh.shape.items() if name not in manual_axes)
+
+
+def call_on_pieces(own: Call, arrays: Sequence[Any]) -> list[Any]:
+    """The results of the call of one piece, on arrays that have a leading axis of pieces."""
+    words, results = own.words.tobytes(), tuple(own.results)
+    return _repeat_p.bind(*arrays, ffi_target=own.ffi_target, words=words, results=results)
+
+
+def split(x: Any, axis: int | None, count: int) -> Any:
+    """`x` with a leading axis of pieces, each of which has its share of `axis`, or all of `x`.
+
+    An entry of `axis` that several pieces need is repeated.
+    """
+    if axis is None:
+        return jnp.broadcast_to(x, (count, *x.shape))
+    size = x.shape[axis]
+    copies = count // math.gcd(size, count)
+    shape = _with_axis(x.shape, axis, count, size * copies // count)
+    x = jnp.broadcast_to(jnp.expand_dims(x, axis + 1), _with_axis(x.shape, axis, size, copies))
+    return jnp.moveaxis(x.reshape(shape), axis, 0)
+
+
+def joined(x: Any, axis: int | None, shape: tuple[int, ...]) -> Any:
+    """The transpose of `split`: the array of this shape, in which repeated entries are added."""
+    if axis is None:
+        return x.sum(0, dtype=x.dtype)
+    copies = len(x) * x.shape[axis + 1] // shape[axis]
+    x = jnp.moveaxis(x, 0, axis)
+    if copies == 1:
+        return x.reshape(shape)
+    return x.reshape(_with_axis(shape, axis, shape[axis], copies)).sum(axis + 1, dtype=x.dtype)
+
+
+def _with_axis(shape: tuple[int, ...], axis: int, *sizes: int) -> tuple[int, ...]:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def pieces(program: Program, devices: int) -> int:
@@ -86,7 +134,7 @@ def run(program: Program, target: Target, arrays: Sequence[Any], count: int) -> 
         program,
         arrays,
         count,
-        lambda piece, xs: _repeat_p.bind(*xs, program=piece, target=target, count=count),
+        lambda piece, xs: call_on_pieces(call.for_program(piece, target), xs),
     )
 
 
@@ -96,8 +144,8 @@ def run_plain(program: Program, arrays: Sequence[Any], devices: int) -> list[Any
     if count == 1 or not _partial_sums(program):
         return folds.run_plain(program.expanded(), arrays)
 
-    def together(piece: Program, split: list[Any]) -> list[Any]:
-        return folds.run_plain(piece.batched([True] * len(split), count)[0].expanded(), split)
+    def together(piece: Program, own: list[Any]) -> list[Any]:
+        return folds.run_plain(piece.batched([True] * len(own), count)[0].expanded(), own)
 
     return _in_pieces(program, arrays, count, together)
 
@@ -112,9 +160,6 @@ def _in_pieces(
     label, axes = program.parallel, _axes(program)
     assert label is not None
     size = program.sizes[label] // count
-
-    def with_axis(shape: tuple[int, ...], axis: int, *sizes: int) -> tuple[int, ...]:
-        return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
     def narrowed(view: View) -> View:
         if view.buffer not in axes:
@@ -131,27 +176,21 @@ def _in_pieces(
             Fold(reducer, tuple(map(narrowed, inputs)), tuple(map(narrowed, outputs)), summed)
             for reducer, inputs, outputs, summed in program.folds
         ),
-        sizes=with_axis(program.sizes, label, size),
+        sizes=_with_axis(program.sizes, label, size),
         buffers=tuple(
-            Buffer(with_axis(shape, axes[i], size) if i in axes else shape, dtype)
+            Buffer(_with_axis(shape, axes[i], size) if i in axes else shape, dtype)
             for i, (shape, dtype) in enumerate(program.buffers)
         ),
     )
-    split = [
-        jnp.moveaxis(x.reshape(with_axis(x.shape, axes[i], count, size)), axes[i], 0)
-        if i in axes
-        else jnp.broadcast_to(x, (count, *x.shape))
-        for i, x in enumerate(arrays)
-    ]
-
+    own = [split(x, axes.get(i), count) for i, x in enumerate(arrays)]
     partial = _partial_sums(program) or ()
 
     def join(buffer: int, x: Any) -> Any:
-        if buffer in axes:
-            return jnp.moveaxis(x, 0, axes[buffer]).reshape(program.buffers[buffer].shape)
-        return x.sum(0) if buffer in partial else x[0]
+        if buffer in axes or buffer in partial:
+            return joined(x, axes.get(buffer), program.buffers[buffer].shape)
+        return x[0]
 
-    return list(map(join, program.results, on_pieces(piece, split)))
+    return list(map(join, program.results, on_pieces(piece, own)))
 
 
 def _axes(program: Program) -> dict[int, int]:

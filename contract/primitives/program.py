@@ -60,14 +60,13 @@ def run_fold(
     kept: Labels,
     summed: Labels,
     target: Target,
-    parallel: int | None = None,
 ) -> list[jax.Array]:
     """The results of one fold of labelled arrays."""
     sizes = {label: size for x, labels in inputs for label, size in zip(labels, jnp.shape(x))}
     builder = ProgramBuilder([sizes.get(label, 1) for label in range(max(sizes, default=0) + 1)])
     views = [builder.array(labels, x.dtype) for x, labels in inputs]
     results = builder.fold(reducer, views, kept, summed)
-    program = builder.finish(len(views), results, parallel if parallel in sizes else None)
+    program = builder.finish(len(views), results, next(iter(kept), None))
     return run(program, [x for x, _ in inputs], target)
 
 
@@ -161,7 +160,7 @@ def _without_rule(
 
     # Devices that share the work would all have to agree on whether a term is singular.
     meshes = (jax.typeof(x).sharding.mesh for x in primals)
-    is_cut = any(_has_free_axis(mesh, mesh.manual_axes) for mesh in meshes)
+    is_cut = any(data_parallel.count_free(mesh, mesh.manual_axes) > 1 for mesh in meshes)
     if implicit is None or not fold.summed or is_cut or why_plain(program, target):
         return by_loops(tangents)
 
@@ -179,11 +178,6 @@ def _without_rule(
         tangents,
     )
     return list(map(dict(zip(implicit.parts, found)).get, range(len(sums))))
-
-
-def _has_free_axis(mesh: Any, manual_axes: Any) -> bool:
-    """True if the mesh has several devices along an axis that no `shard_map` has taken."""
-    return any(n > 1 for name, n in mesh.shape.items() if name not in manual_axes)
 
 
 def _cheaper_again(program: Program, tape: ProgramBuilder) -> set[int]:
@@ -234,7 +228,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, program: Program, target
 
 
 def _lower_plain(ctx: Any, *operands: Any, program: Program, target: Target) -> Any:
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    devices = data_parallel.free_devices(ctx)
     return lower_function(ctx, lambda *xs: data_parallel.run_plain(program, xs, devices), operands)
 
 
@@ -242,7 +236,7 @@ def lower_cpu(ctx: Any, *operands: Any, program: Program, target: Target) -> Any
     # An exported program must run in a process that has none of this one's kernels.
     if ctx.module_context.lowering_parameters.for_export:
         return _lower_plain(ctx, *operands, program=program, target=target)
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    devices = data_parallel.free_devices(ctx)
     if why_plain(program, target, "cpu"):
         if devices > 1:
             return _lower_plain(ctx, *operands, program=program, target=target)
@@ -252,14 +246,13 @@ def lower_cpu(ctx: Any, *operands: Any, program: Program, target: Target) -> Any
         return lower_function(
             ctx, lambda *xs: data_parallel.run(program, target, xs, pieces), operands
         )
-    return call.lower(ctx, operands, program, target, None)
+    return call.lower(ctx, operands, call.for_program(program, target))[: len(program.results)]
 
 
 def lower_cuda(ctx: Any, *operands: Any, program: Program, target: Target) -> Any:
     # An export must not depend on XLA's internals. And XLA can cut the plain lowering along any
     # label, where it would gather a custom call's operands.
-    module = ctx.module_context
-    if module.lowering_parameters.for_export or _may_be_cut(module.axis_context):
+    if ctx.module_context.lowering_parameters.for_export or data_parallel.free_devices(ctx) > 1:
         return _lower_plain(ctx, *operands, program=program, target=target)
     try:
         if why_plain(program, target, "cuda") is None:
@@ -269,13 +262,6 @@ def lower_cuda(ctx: Any, *operands: Any, program: Program, target: Target) -> An
     except Exception as error:
         fallback.announce(f"a GPU kernel cannot be made ({type(error).__name__}: {error})")
     return _lower_plain(ctx, *operands, program=program, target=target)
-
-
-def _may_be_cut(axes: Any) -> bool:
-    """True if XLA has devices left to spread this code over, unlike in a whole `shard_map`."""
-    if hasattr(axes, "manual_axes"):
-        return _has_free_axis(axes.mesh, axes.manual_axes)
-    return getattr(axes, "num_devices", 1) > 1
 
 
 register_batching(fold_p, _batch)

@@ -6,16 +6,19 @@ Closures and chains are routines. Each brings its own shapes, lowerings and deri
 from __future__ import annotations
 
 import abc
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, mlir
 
+from contract.backends.cpu import call
 from contract.backends.cpu.runtime.launch import Call
 from contract.ir.program import Buffer
-from contract.primitives import rules
+from contract.primitives import data_parallel, rules
 from contract.primitives.program import vary_alike
 
 Shapes = Sequence[tuple[int, ...]]
@@ -25,6 +28,17 @@ routine_p = rules.define(
     ("routine",),
     lambda *avals, routine: routine.results([x.shape for x in avals]),
 )
+
+
+class Pieces(NamedTuple):
+    """A routine's batch as `number` equal pieces, which XLA may leave on different devices."""
+
+    number: int
+    routine: Routine
+    """The routine of one piece."""
+    arguments: Sequence[int | None]
+    results: Sequence[int | None]
+    """The axis that is cut in each array. With none, an argument is shared, and a result summed."""
 
 
 class Routine(abc.ABC):
@@ -38,6 +52,8 @@ class Routine(abc.ABC):
     """True if an argument with one entry may keep just that entry under `vmap`."""
     skips_zeros = False
     """True if `jvp` takes None for a tangent that is known to be zero."""
+    loops_over_batch = False
+    """True if `plain_batch` has a loop over the batch, which XLA cannot leave cut by itself."""
 
     @abc.abstractmethod
     def results(self, shapes: Shapes) -> list[Buffer]:
@@ -54,6 +70,12 @@ class Routine(abc.ABC):
     def merged(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
         """The results, from the arguments and what the custom call wrote."""
         return outputs
+
+    def pieces(self, shapes: Shapes, devices: int) -> Pieces:
+        """How to divide the work among so many devices. By default each piece has some items."""
+        arguments = [0 if shape[0] > 1 else None for shape in shapes]
+        results = [0 if x.shape[0] > 1 else None for x in self.results(shapes)]
+        return Pieces(math.gcd(count_items(shapes), devices), self, arguments, results)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         """The results and their tangents."""
@@ -142,28 +164,40 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, routine: LinearRoutine) 
     return [None] * len(fixed) + wanted
 
 
-def _lower_plain(ctx: Any, *operands: Any, routine: Routine) -> Any:
-    return rules.lower_function(ctx, routine.plain_batch, operands)
-
-
-def _lower_cpu(ctx: Any, *operands: Any, routine: Routine) -> Any:
-    exported = ctx.module_context.lowering_parameters.for_export
-    call = None if exported else routine.cpu_call([aval.shape for aval in ctx.avals_in])
-    if call is None:
-        return _lower_plain(ctx, *operands, routine=routine)
-    avals = [jax.core.ShapedArray(*buffer) for buffer in call.results]
-    rule = jax.ffi.ffi_lowering(call.ffi_target)
-    results = rule(ctx.replace(avals_out=avals), *operands, words=call.words)
+def _lower(ctx: Any, *operands: Any, routine: Routine, on_cpu: bool = False) -> Any:
+    has_kernels = on_cpu and not ctx.module_context.lowering_parameters.for_export
+    shapes, devices = [aval.shape for aval in ctx.avals_in], data_parallel.free_devices(ctx)
+    if devices > 1 and (pieces := routine.pieces(shapes, devices)).number > 1:
+        in_pieces = functools.partial(_in_pieces, routine, pieces, has_kernels)
+        return rules.lower_function(ctx, in_pieces, operands)
+    if (own := routine.cpu_call(shapes) if has_kernels else None) is None:
+        return rules.lower_function(ctx, routine.plain_batch, operands)
 
     def merged(*xs: Any) -> Any:
         return routine.merged(xs[: len(operands)], xs[len(operands) :])[: len(ctx.avals_out)]
 
-    both = ctx.replace(avals_in=[*ctx.avals_in, *avals])
-    return rules.lower_function(both, merged, [*operands, *results])
+    written = [jax.core.ShapedArray(*buffer) for buffer in own.results]
+    both = ctx.replace(avals_in=[*ctx.avals_in, *written])
+    return rules.lower_function(both, merged, [*operands, *call.lower(ctx, operands, own)])
+
+
+def _in_pieces(routine: Routine, pieces: Pieces, has_kernels: bool, *arrays: Any) -> list[Any]:
+    """The results, in a form that gathers nothing if the batch is cut across devices."""
+    number, piece, axes, result_axes = pieces
+    split = [data_parallel.split(x, axis, number) for x, axis in zip(arrays, axes)]
+    if has_kernels and (own := piece.cpu_call([x.shape[1:] for x in split])):
+        found = jax.vmap(piece.merged)(split, data_parallel.call_on_pieces(own, split))
+    elif routine.loops_over_batch:
+        mapped = jax.vmap(piece.plain_batch, [None if axis is None else 0 for axis in axes])
+        found = mapped(*(x if axis is None else y for x, y, axis in zip(arrays, split, axes)))
+    else:
+        return routine.plain_batch(*arrays)
+    shapes = (x.shape for x in routine.results([x.shape for x in arrays]))
+    return list(map(data_parallel.joined, found, result_axes, shapes))
 
 
 rules.register_batching(routine_p, _batch)
 ad.primitive_jvps[routine_p] = _jvp
 ad.primitive_transposes[routine_p] = _transpose
-mlir.register_lowering(routine_p, _lower_plain)
-mlir.register_lowering(routine_p, _lower_cpu, platform="cpu")
+mlir.register_lowering(routine_p, _lower)
+mlir.register_lowering(routine_p, functools.partial(_lower, on_cpu=True), platform="cpu")

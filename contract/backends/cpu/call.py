@@ -28,10 +28,7 @@ def scratch_bytes(program: Program) -> int:
 
 
 def prepare(
-    program: Program,
-    target: Target,
-    repeats: bool = False,
-    choose: Callable[[Program, Fold, Target], Launch] = choose,
+    program: Program, target: Target, choose: Callable[[Program, Fold, Target], Launch] = choose
 ) -> Call:
     """Compile the kernels of an expanded program, and encode its launches."""
     offsets, arena_bytes = lay_out(program)
@@ -42,7 +39,7 @@ def prepare(
         start = view.offset * buffer.dtype.itemsize
         if view.buffer in offsets:
             return len(slots), offsets[view.buffer] + start, 0
-        return slots[view.buffer], start, buffer.nbytes if repeats else 0
+        return slots[view.buffer], start, 0
 
     numbers: dict[Recipe, int] = {}
     launches = []
@@ -53,21 +50,23 @@ def prepare(
         launches.append(handler.encode_launch(launch.tasks, kernels, views, launch.words))
     results = [program.buffers[buffer] for buffer in program.results]
     results += [Buffer((arena_bytes,), np.dtype("uint8"))] * bool(arena_bytes)
-    words = handler.encode_call(launches, results, repeats)
+    words = handler.encode_call(launches, results)
     return Call(loading.ffi_target(tuple(numbers)), words, results)
 
 
-def lower(
-    ctx: Any, operands: Sequence[Any], program: Program, target: Target, repeats: int | None
-) -> list[Any]:
+def for_program(program: Program, target: Target) -> Call:
+    return prepare(split_deep(program.expanded()), target)
+
+
+def lower(ctx: Any, operands: Sequence[Any], call: Call, repeats: int | None = None) -> list[Any]:
     """Emit the call. With `repeats`, all buffers have a leading axis that XLA may cut up."""
-    call = prepare(split_deep(program.expanded()), target, repeats is not None)
-    leading = () if repeats is None else (repeats,)
+    leading, words, extra = () if repeats is None else (repeats,), call.words, None
     avals = [jax.core.ShapedArray((*leading, *shape), dtype) for shape, dtype in call.results]
-    extra = None if repeats is None else _partitionable(repeats, ctx.avals_in, avals)
+    if repeats is not None:
+        sizes = [x.size * x.dtype.itemsize // repeats for x in (*ctx.avals_in, *avals)]
+        words, extra = handler.repeated(words, sizes), _partitionable(repeats, ctx.avals_in, avals)
     rule = jax.ffi.ffi_lowering(call.ffi_target, extra_attributes=extra)
-    results = rule(ctx.replace(avals_out=avals), *operands, words=call.words)
-    return list(results)[: len(program.results)]
+    return list(rule(ctx.replace(avals_out=avals), *operands, words=words))
 
 
 def _partitionable(size: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[str, Any]:

@@ -43,10 +43,24 @@ def encode_launch(
     return [_LAUNCH_HEADER + len(body), tasks, len(kernels), len(views), *body]
 
 
-def encode_call(launches: list[list[int]], results: Sequence[Buffer], repeats: bool) -> np.ndarray:
+def encode_call(
+    launches: list[list[int]], results: Sequence[Buffer], repeats: bool = False
+) -> np.ndarray:
     large = [(i, result.nbytes) for i, result in enumerate(results) if result.nbytes > HUGE_PAGE]
     header = repeats, len(launches), len(large)
     return np.array([*header, *itertools.chain(*large, *launches)], np.int64)
+
+
+def repeated(words: np.ndarray, nbytes: Sequence[int]) -> np.ndarray:
+    """A call's words with `repeats` set, given the bytes of one repeat of each buffer."""
+    words, launch = words.copy(), 3 + 2 * words[2]
+    words[0] = True
+    for _ in range(words[1]):
+        first = launch + _LAUNCH_HEADER + words[launch + _KERNELS]
+        views = words[first : first + 3 * words[launch + _VIEWS]].reshape(-1, 3)
+        views[:, 2] = np.take(nbytes, views[:, 0])
+        launch += words[launch + _LENGTH]
+    return words
 
 
 def runtime_text() -> str:
