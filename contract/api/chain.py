@@ -15,7 +15,7 @@ from contract.algorithms.chain.derivatives import Chain
 from contract.api.chain_arguments import Arguments, Batch, Shape
 from contract.api.errors import error_prefix
 from contract.api.executor import execute
-from contract.api.explicit_axes import with_replicated_results
+from contract.api.explicit_axes import with_batch_cut
 from contract.api.guards import check_products
 from contract.api.inference import shape_of_draws
 from contract.api.intake import accept
@@ -152,7 +152,8 @@ def _chain(
             return value
         return value, _paths_first(paths[0], (count,) if is_ranked else (), batch, time)
 
-    return with_replicated_results(body, *arguments)
+    cuts, before = sequences.cuts(routine, *arguments), (0, int(is_ranked)) if return_path else 0
+    return with_batch_cut(body, cuts, *arguments, before=before)
 
 
 def _sample(
@@ -174,7 +175,7 @@ def _sample(
         )
         return _paths_first(paths, draws, batch, time)
 
-    return with_replicated_results(body, *arguments)
+    return with_batch_cut(body, sequences.cuts(routine, *arguments), *arguments, before=len(draws))
 
 
 def _paths_first(paths: Any, count: Shape, batch: Shape, time: int) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from contract.algorithms.chain.absent import run_with_absent_entries
 from contract.algorithms.chain.forward import Forward
 from contract.algorithms.chain.transitions import banded_pattern, sparse_pattern
+from contract.api.explicit_axes import MeshAxes, batch_cuts
 from contract.api.intake import Accepted
 from contract.api.lengths import accept_lengths, clipped
 from contract.ir.recurrence import Model, Storage
@@ -65,6 +66,13 @@ class Batch(NamedTuple):
     shape: Shape
     offsets: tuple[int, ...]
     """Those of a banded transition."""
+
+    def cuts(
+        self, routine: Forward, given: Any, _: Parts, indices: Any, *__: Any
+    ) -> list[MeshAxes]:
+        """The Explicit mesh axes that cut each batch axis, from the arguments of a job."""
+        ranks = 1, 2 if routine.storage is Storage.SPARSE else 3, 2, 1
+        return batch_cuts(len(self.shape), (given[2], 2), *zip(given, ranks), (indices[0], 0))
 
     def run(
         self, routine: Forward, operands: list[Parts], captured: Parts, indices: Any, *extra: Any

@@ -15,7 +15,7 @@ from contract.algorithms.closure.elimination import Elimination
 from contract.algorithms.closure.methods import Method, search_is_faster, stages_are_faster
 from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
-from contract.api.explicit_axes import with_replicated_results
+from contract.api.explicit_axes import batch_cuts, sharding_of, with_batch_cut
 from contract.api.graph import Graph
 from contract.errors import PlanError
 from contract.ir.reducers.selection import Selection
@@ -82,7 +82,8 @@ def _as_sources(given: Any, n: int) -> Any:
     if isinstance(sources, jax.core.Tracer):
         wide = sources.astype(np.int32) if sources.dtype.itemsize < 4 else sources
         return jnp.where((wide >= 0) & (wide < n), wide, n).astype(np.int32)
-    sources = np.asarray(jax.device_get(sources))
+    if not sharding_of(sources):  # Sources that lie on a mesh stay there, to divide the work.
+        sources = np.asarray(jax.device_get(sources))
     for vertex in int(sources.min()), int(sources.max()):
         if not 0 <= vertex < n:
             raise ValueError(f"sources holds {vertex}, but the vertices are 0 to {n - 1}.")
@@ -172,4 +173,8 @@ def _closure(
         found, parts = tuple(y.reshape(result) for y in found), len(algebra.dtypes)
         return algebra.result(found[:parts]), *found[parts:]
 
-    return with_replicated_results(body, *args)
+    given, _, structure, sources = args
+    cuts = batch_cuts(len(batch), (given, 2 if structure is None else 1))
+    if sources is not None and not any(cuts):
+        cuts += batch_cuts(sources.ndim, (sources, 0))
+    return with_batch_cut(body, cuts, *args)

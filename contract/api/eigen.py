@@ -14,7 +14,7 @@ from contract.algorithms.eigen.pair import eigenpair
 from contract.api import scipy_sparse
 from contract.api.errors import error_prefix
 from contract.api.executor import execute
-from contract.api.explicit_axes import with_replicated_results
+from contract.api.explicit_axes import batch_cuts, with_batch_cut
 from contract.api.graph import check_square, edge_list
 from contract.api.intake import accept
 from contract.backends.target import Target, current_target
@@ -93,4 +93,5 @@ def _eigen(signature: Signature, shape: tuple[int, ...], target: Target, *args: 
             results = solve(x)
         return tuple(algebra.result((turned(y),)) for y in results)
 
-    return with_replicated_results(body, *args)
+    cuts = batch_cuts(len(batch), (args[0], 2 if args[2] is None else 1))
+    return with_batch_cut(body, cuts, *args)

@@ -13,7 +13,7 @@ from contract.algorithms.lattice.bands import Band, stored, stored_diagonals
 from contract.algorithms.lattice.solve import Problem
 from contract.api.errors import error_prefix
 from contract.api.executor import execute
-from contract.api.explicit_axes import with_replicated_results
+from contract.api.explicit_axes import batch_cuts, with_batch_cut
 from contract.api.guards import check_products
 from contract.api.intake import accept
 from contract.api.lattice_arguments import Offsets, Shape, checked, walks_of
@@ -129,4 +129,5 @@ def _lattice(request: _Request, signature: Signature, *arguments: Any) -> Any:
             return value
         return value, paths[0][..., :path_columns].reshape(*batch, grid.diagonals, path_columns)
 
-    return with_replicated_results(body, *arguments)
+    cuts = batch_cuts(len(batch), (arguments[0], 2), (arguments[2], 0))
+    return with_batch_cut(body, cuts, *arguments)

@@ -25,6 +25,7 @@ from contract.backends.target import Target
 from contract.backends.xla import folds
 from contract.ir.program import Buffer, Fold, Program, View, row_major
 from contract.ir.reducers.tangents import Addition
+from semiring.elements import Parts
 
 _repeat_p = Primitive("semiring_call_in_pieces")
 _repeat_p.multiple_results = True
@@ -50,11 +51,17 @@ def free_devices(ctx: Any) -> int:
     """How many devices XLA may spread an operation over: those that no `shard_map` has taken."""
     axes = ctx.module_context.axis_context
     if hasattr(axes, "manual_axes"):
-        return count_free(axes.mesh, axes.manual_axes)
+        return _count_free(axes.mesh, axes.manual_axes)
     return getattr(axes, "num_devices", 1)
 
 
-def count_free(mesh: Any, manual_axes: Any) -> int:
+def devices_of(arrays: Sequence[Any]) -> int:
+    """As `free_devices`, as far as the types of traced arrays tell."""
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    return max(_count_free(mesh, mesh.manual_axes) for mesh in meshes)
+
+
+def _count_free(mesh: Any, manual_axes: Any) -> int:
     return math.prod(n for name, n in mesh.shape.items() if name not in manual_axes)
 
 
@@ -87,6 +94,25 @@ def joined(x: Any, axis: int | None, shape: tuple[int, ...]) -> Any:
     if copies == 1:
         return x.reshape(shape)
     return x.reshape(_with_axis(shape, axis, shape[axis], copies)).sum(axis + 1, dtype=x.dtype)
+
+
+def map_pieces(
+    function: Callable[..., Parts], arguments: Sequence[Parts], axes: Sequence[int | None]
+) -> Parts:
+    """`function(*arguments)`, which XLA can leave cut along a batch that is not the first axis.
+
+    `axes` gives the batch's axis in each argument that has it. The result is like the last one.
+    """
+    model, axis = arguments[-1], axes[-1]
+    count = math.gcd(model[0].shape[axis], devices_of(jax.tree.leaves(arguments)))
+    if count == 1:
+        return function(*arguments)
+    pieces = (
+        parts if own is None else tuple(split(x, own, count) for x in parts)
+        for parts, own in zip(arguments, axes)
+    )
+    found = jax.vmap(function, [None if own is None else 0 for own in axes])(*pieces)
+    return tuple(joined(x, axis, model[0].shape) for x in found)
 
 
 def _with_axis(shape: tuple[int, ...], axis: int, *sizes: int) -> tuple[int, ...]:

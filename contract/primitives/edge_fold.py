@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +22,7 @@ from contract.ir.reducers.logsum import LogSum
 from contract.ir.reducers.selection import INDEX, Selection, Winning
 from contract.ir.reducers.tangents import JointSum, TangentSum
 from contract.operands.adjacency import Adjacency, Pattern
-from contract.primitives.routine import ItemwiseRoutine, LinearRoutine, Shapes, count_items
+from contract.primitives.routine import ItemwiseRoutine, LinearRoutine, Pieces, Shapes, count_items
 
 _INDICES = 2 * len(Adjacency._fields)
 
@@ -41,6 +42,7 @@ class _OverEdges(ItemwiseRoutine, LinearRoutine):
 
     shares_under_vmap = True
     skips_zeros = True
+    loops_over_batch = True
 
     def results(self, shapes: Shapes) -> list[Buffer]:
         fold = self._by_rows[0]
@@ -62,6 +64,16 @@ class _OverEdges(ItemwiseRoutine, LinearRoutine):
         fold, groups = self._by_rows
         used = [*groups, *range(_INDICES, len(shapes))]
         return edge_fold_call(fold, shapes, used, self.results(shapes), self.target)
+
+    def pieces(self, shapes: Shapes, devices: int) -> Pieces:
+        """A matrix that the whole batch shares has that batch among the columns that it meets."""
+        if (by_items := super().pieces(shapes, devices)).number > 1:
+            return by_items
+        fold, number = self.fold, math.gcd(self.fold.width, devices)
+        *inputs, output = (None if side is Side.EDGE else 2 for side in (*fold.inputs, fold.output))
+        piece = replace(self, fold=fold._replace(width=fold.width // number))
+        arguments = [None] * (len(shapes) - len(inputs)) + inputs
+        return Pieces(number, piece, arguments, [output] * len(fold.reducer.results))
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         reducer, inputs = self.fold.reducer, self.fold.inputs

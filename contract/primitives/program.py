@@ -159,8 +159,7 @@ def _without_rule(
         return _through(plainly, primals, tangents)[1]
 
     # Devices that share the work would all have to agree on whether a term is singular.
-    meshes = (jax.typeof(x).sharding.mesh for x in primals)
-    is_cut = any(data_parallel.count_free(mesh, mesh.manual_axes) > 1 for mesh in meshes)
+    is_cut = data_parallel.devices_of(primals) > 1
     if implicit is None or not fold.summed or is_cut or why_plain(program, target):
         return by_loops(tangents)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import jax
@@ -21,19 +22,23 @@ def along(algebra: Algebra, taken: list[Any], model: Model, change: Model) -> An
     is_live, (path, *places) = taken[0] >= 0, (jnp.maximum(x, 0) for x in taken)
     width = model.transition[0].shape[-1]
     into = divmod(places[0][:, :-1], width) if places else (path[:, :-1], path[:, 1:])
-    item, clock = jnp.arange(items)[:, None], jnp.arange(time)[None]
+    clock = jnp.broadcast_to(jnp.arange(time), path.shape)
 
     def pick(x: Any, *at: Any) -> Any:
-        """`x[at]`, where an axis of size 1 broadcasts."""
-        return x[tuple(i if size > 1 else jnp.zeros_like(i) for i, size in zip(at, x.shape))]
+        """Each item's `x[at]`, where an axis of size 1 broadcasts.
+
+        XLA can leave a mapped batch cut across devices, but not one that is indexed.
+        """
+        at = tuple(i if size > 1 else jnp.zeros_like(i) for i, size in zip(at, x.shape[1:]))
+        return x[0][at] if len(x) == 1 else jax.vmap(operator.getitem)(x, at)
 
     def entries(start: Any, transition: Any, steps: Any, final: Any) -> Any:
         """The entries that the path multiplies, in order."""
-        moves = pick(transition, item, clock[:, :-1], *into)
-        before = jnp.concatenate([pick(start, item, path[:, :1]), moves], 1)
-        pairs = (jnp.where(is_live, x, one) for x in (before, pick(steps, item, clock, path)))
+        moves = pick(transition, clock[:, :-1], *into)
+        before = jnp.concatenate([pick(start, path[:, :1]), moves], 1)
+        pairs = (jnp.where(is_live, x, one) for x in (before, pick(steps, clock, path)))
         last = jnp.take_along_axis(path, jnp.maximum(model.length[:, None] - 1, 0), 1)
-        end = jnp.where(is_live[:, :1], pick(final, item, last), one)
+        end = jnp.where(is_live[:, :1], pick(final, last), one)
         return jnp.concatenate([jnp.stack(list(pairs), 2).reshape(items, -1), end], 1)
 
     factors, changes = jax.jvp(entries, model.weights, change.weights)

@@ -6,6 +6,7 @@ rows, [item, source, vertex], and if asked the predecessors. A source out of ran
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from contract.algorithms.closure.search import Search
 from contract.execution.operations import Operations
 from contract.ir.reducers.selection import INDEX
 from contract.operands.adjacency import Adjacency
+from contract.primitives import data_parallel
 from semiring.elements import Parts, is_float
 
 _SORTED_FOR = 4
@@ -110,7 +112,9 @@ def in_topological_order(
     is_source = jnp.broadcast_to(is_source, (n, len(x[0]), len(sources)))
     start = tuple(jnp.where(is_source, *pair) for pair in zip(algebra.one, algebra.zero))
     operations = kleene.operations(captured, routine.target)
-    found = stages.rows(operations, tuple(part.T for part in x), start)
+    axes = (1, 1) if len(x[0]) > 1 else (None, 2)
+    rows = functools.partial(stages.rows, operations)
+    found = data_parallel.map_pieces(rows, (tuple(part.T for part in x), start), axes)
     used = tuple(part[:, stages.order.ravel()] for part in x)
     return _spoilt(kleene, used, tuple(jnp.moveaxis(part, 0, -1) for part in found))
 

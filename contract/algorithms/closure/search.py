@@ -40,6 +40,7 @@ class Search(Routine):
     target: Target
 
     shares_under_vmap = True
+    loops_over_batch = True
 
     def results(self, shapes: Shapes) -> list[Buffer]:
         dtypes = self.algebra.dtypes + (INDEX,) * _traced(self).tables
