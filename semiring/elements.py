@@ -64,6 +64,18 @@ def held(value: Any, dtype: np.dtype, *, bounded: bool = False) -> Any | None:
     return None
 
 
+def either(condition: Any, a: Any, b: Any) -> Any:
+    """`a` where the condition holds, and otherwise `b`. They are elements, or other pytrees."""
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+
+
+def rounding_error(a: Any, b: Any, total: Any) -> Any:
+    """What the float sum `total` of `a` and `b` lacks, by Knuth's TwoSum. It is 0 at infinities."""
+    taken = total - a
+    error = (a - (total - taken)) + (b - taken)
+    return jnp.where(error == error, error, 0)
+
+
 def rounded(x: Any) -> Any:
     """`x`, with the same bits in every use.
 

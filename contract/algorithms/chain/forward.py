@@ -24,7 +24,7 @@ from contract.ir.recurrence import Model, Recurrence, Storage, Wanted
 from contract.ir.reducers.selection import INDEX
 from contract.primitives.routine import ItemwiseRoutine, Shapes, count_items
 from semiring.algebra import Algebra
-from semiring.elements import Parts
+from semiring.elements import Parts, either
 from semiring.wide import Wide, wide_form
 
 
@@ -113,7 +113,7 @@ class Forward(ItemwiseRoutine):
             record, state, kept = rescaled(*old)
             message = transitions.product(state, matrix)
             new = stepped(rescaling.summed(record, bounds, message), message, within(t, step))
-            new = jax.tree.map(functools.partial(jnp.where, t < model.length), new, old)
+            new = either(t < model.length, new, old)
             if self.wanted is Wanted.MESSAGES:
                 return new, rescaling.exported(record, message)
             return new, None if self.wanted is Wanted.VALUE else kept

@@ -11,7 +11,7 @@ from jax import lax
 from contract.ir.recurrence import RescalingKind, scaling_constants
 from semiring import wide
 from semiring.algebra import Algebra
-from semiring.elements import Parts
+from semiring.elements import Parts, rounding_error
 from semiring.recognition import Known
 
 
@@ -75,10 +75,9 @@ class Shifting(Rescaling):
 
     def rescaled(self, record: Any, state: Parts) -> tuple[Any, Parts]:
         shift = -self.factor(state)[0]
-        (total, error), x = record, shift + record[1]
-        taken = (high := total + x) - total
-        error = jnp.where(jnp.isfinite(high), (total - (high - taken)) + (x - taken), 0)
-        return (high, error), (state[0] - shift, *state[1:])
+        total, x = record[0], shift + record[1]
+        high = total + x
+        return (high, rounding_error(total, x, high)), (state[0] - shift, *state[1:])
 
     def restored(self, record: Any, value: Parts) -> tuple[Parts, Any]:
         return (value[0] + record[1] + record[0], *value[1:]), False

@@ -14,7 +14,7 @@ from contract.algorithms.chain.transitions import Listed, Transitions
 from contract.execution.operations import filled, fold
 from contract.ir.recurrence import Model, argmax_reducer
 from contract.ir.reducers.selection import INDEX
-from semiring.elements import Parts
+from semiring.elements import Parts, either
 from semiring.replay import vary_alike
 
 _NONE = INDEX.type(-1)
@@ -37,7 +37,7 @@ class TraceBack:
         sources, (row, column), enters = transitions.into(j)
         moves = tuple(x[jnp.minimum(t, len(x) - 1), row, column] for x in model.transition)
         if not isinstance(transitions, Listed):
-            return sources, sources, _either(is_last, model.final, moves)
+            return sources, sources, either(is_last, model.final, moves)
         states = jnp.arange(transitions.size, dtype=INDEX)
         places = row * model.transition[0].shape[-1] + column
         ends, moves = (
@@ -56,7 +56,7 @@ class TraceBack:
             k, carry = choose(carry, t, sources, tuple(x[t, sources] for x in self.states), weights)
             exists = (t < length) & (following >= 0) & (k >= 0)
             taken = [jnp.where(exists, x, _NONE) for x in (sources[k], places[k], k)]
-            return _either(t < length, (taken[0], carry), old), taken
+            return either(t < length, (taken[0], carry), old), taken
 
         first = self._varying((is_possible.astype(INDEX) - 1, carry))
         clock = jnp.arange(len(self.states[0]), dtype=INDEX)
@@ -139,7 +139,7 @@ class TraceBack:
             # Rounding could put a turn ahead of its parent. NaN stays for every rank.
             pair = tuple(map(jnp.stack, zip(ceiling, score)))
             is_nan = jnp.stack([x != x for x in ceiling]).any()
-            score = _either((self._argmax(pair) == 1) | is_nan, ceiling, tuple(score))
+            score = either((self._argmax(pair) == 1) | is_nan, ceiling, tuple(score))
             return (terms.at[rank].set(own), turns, score), (score, taken)
 
         terms = jnp.zeros((count, len(self.states[0])), INDEX)
@@ -147,7 +147,3 @@ class TraceBack:
         turns = tuple(jnp.full(count, x).at[0].set(first) for x, first in zip(nothing, root))
         first = self._varying((terms, turns, total))
         return lax.scan(follow, first, jnp.arange(count, dtype=INDEX))[1]
-
-
-def _either(condition: Any, a: Any, b: Any) -> Any:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)

@@ -19,13 +19,12 @@ from contract.ir.lattice.numbers import (
     Poison,
     WideNumbers,
     WrappingIntegers,
-    either,
     numbers_for,
 )
 from contract.ir.lattice.walks import Walks
 from contract.primitives.rules import in_any_item
 from semiring.algebra import Algebra
-from semiring.elements import Parts, is_float
+from semiring.elements import Parts, either, is_float
 from semiring.recognition import Known
 
 

@@ -14,7 +14,7 @@ from contract.ir.lattice.cell import Place, inexact, replaced
 from contract.ir.lattice.grid import Grid, Lattice
 from contract.ir.lattice.walks import BEGIN
 from contract.ir.reducers.selection import INDEX
-from semiring.elements import Parts
+from semiring.elements import Parts, either
 
 
 def front_size(grid: Grid) -> int:
@@ -100,7 +100,7 @@ def _scan(lattice: Lattice, bounds: Any, xs: Any, entries_at: Any) -> tuple[Part
             is_suspect |= (flags & is_inside).any()
         is_last, at = (t == rows + columns - 2) & (rows > 0), rows - 1 - _top(grid, t)
         ends = (lax.dynamic_index_in_dim(slots[slot], at, keepdims=False) for slot in cell.value)
-        value = tuple(jnp.where(is_last, new, old) for new, old in zip(ends, value))
+        value = either(is_last, tuple(ends), value)
         kept = (
             jnp.stack([jnp.broadcast_to(x, size) for x in choices]) if lattice.traces_back else ()
         )

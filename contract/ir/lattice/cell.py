@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from contract.ir.lattice.numbers import Numbers, either
+from contract.ir.lattice.numbers import Numbers
 from contract.ir.lattice.walks import BEGIN, Link, Walks
 from semiring.algebra import Dtypes
-from semiring.elements import Parts
+from semiring.elements import Parts, either
 
 
 class Read(NamedTuple):

@@ -18,14 +18,9 @@ import numpy as np
 from contract.ir.lattice.logsumexp import logsumexp
 from contract.ir.recurrence import beats
 from semiring.algebra import Algebra, Dtypes
-from semiring.elements import Parts, is_float
+from semiring.elements import Parts, either, is_float
 from semiring.recognition import Known
 from semiring.wide import Wide, wide_form
-
-
-def either(condition: Any, a: Parts, b: Parts) -> Parts:
-    """The element `a` where the condition holds, and otherwise `b`."""
-    return tuple(jnp.where(condition, x, y) for x, y in zip(a, b))
 
 
 def numbers_for(algebra: Algebra) -> Numbers:
