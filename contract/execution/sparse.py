@@ -82,7 +82,7 @@ class SparseContraction:
             ]
             dense = labels[others[0]] if others else None
             step = SparseStep.of(self.listed[at], dense, at == sources[0], kept, self.sizes)
-            long = tuple(label for label in step.labels if self.sizes[label] > 1)
+            long = tuple(label for label in step.labels if label < len(own.sizes))
             result = add(position, [at, *others], step, kept if set(long) == set(kept) else long)
             return result if set(long) == set(kept) else add_dense(position, [result], kept)
 
@@ -113,7 +113,7 @@ class SparseContraction:
             entries = held if self.why_plain or not step.is_product else 0
             if step.is_product and step.dense != (*step.items, step.listed.column, *step.width):
                 entries += step.extent((*step.items, step.listed.column, *step.width))
-            is_moved = action.labels != tuple(k for k in step.labels if self.sizes[k] > 1)
+            is_moved = action.labels != tuple(k for k in step.labels if k < len(own.sizes))
             return (entries + step.extent(step.labels) * is_moved) * own.algebra.itemsize
 
         kept = sum(own.extent(action.labels) for action in self.actions[:-1])

@@ -47,28 +47,31 @@ class Schedule:
     options: Options
     equation: Equation
     contraction: Contraction
+    reserved: int = 0
+    """The bytes of the memory limit that the caller keeps for itself."""
 
     @property
     def structures(self) -> Structures:
         return tuple(self.equation.structures.items())
 
-    def block(self, sizes: Mapping[int, int]) -> Schedule:
+    def block(self, sizes: Mapping[int, int], reserved: int = 0) -> Schedule:
         """The same steps on a block with these sizes, under tiles and limits of its own."""
-        return replace(self, contraction=self.contraction.resized(sizes))
+        return replace(self, contraction=self.contraction.resized(sizes), reserved=reserved)
 
     @functools.cached_property
     def tiling(self) -> Any:
         """The runner of the steps: a `TiledContraction`, or a `SparseContraction`."""
         own, asked = self.contraction, numbered(self.options.tile, self.equation)
+        reserved = self.reserved + self._copied_bytes()
         if any(structure.is_sparse for structure in self.equation.structures.values()):
             if asked:
                 raise PlanError("tile= cannot cut a contraction that has a sparse operand.")
             limit = self.options.limit or Limit.of(None)
-            return SparseContraction(own, *self.equation.listed(), limit, self._copied_bytes())
+            listed, sizes = self.equation.listed()
+            sizes = own.sizes + sizes[len(own.sizes) :]  # A block is smaller than its equation.
+            return SparseContraction(own, listed, sizes, limit, reserved)
         tile = {label: extent for label, extent in asked.items() if extent < own.sizes[label]}
-        return TiledContraction(
-            own, self.options.limit or Limit.of(None), tile, self._copied_bytes()
-        )
+        return TiledContraction(own, self.options.limit or Limit.of(None), tile, reserved)
 
     @functools.cached_property
     def is_empty(self) -> bool:

@@ -89,7 +89,7 @@ def sample_in_blocks(
     shape: tuple[int, ...],
     spare_bytes: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """As `sweeps.sample`, but the value is that of the block drawn: finite if the whole one is."""
+    """As `sweeps.sample`."""
     if not tile:
         return sampling.sample(contraction, operands, captured, key, shape, spare_bytes)
 
@@ -99,14 +99,17 @@ def sample_in_blocks(
         )
         part, draws = sampling.sample(block, own, captured, inside, shape, spare_bytes)
         noise = sampling.gumbel(between, draws.shape[1:], part.dtype)
-        return jnp.broadcast_to(part, noise.shape), noise, _placed(block, draws, starts)
+        return jnp.broadcast_to(part, noise.shape), noise, _placed(block, draws, starts), part
+
+    def merge(old: Parts, new: Parts) -> Parts:
+        return *sampling.race(old[:3], new[:3]), jnp.logaddexp(old[3], new[3])
 
     zero = contraction.algebra.zero[0]
     empty = [(shape, zero), (shape, zero.dtype.type(0)), ((len(contraction.summed), *shape), _NONE)]
-    peak, _, draws = _over_blocks(
-        contraction, tile, operands, captured, empty, leaf, sampling.race, key=key
+    *_, draws, value = _over_blocks(
+        contraction, tile, operands, captured, [*empty, ((), zero)], leaf, merge, key=key
     )
-    return peak, jnp.where(jnp.isfinite(peak), draws, -1)
+    return value, jnp.where(jnp.isfinite(value), draws, -1)
 
 
 def marginals_in_blocks(
