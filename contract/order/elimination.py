@@ -1,18 +1,27 @@
 """Variable elimination: orders that sum one label at a time, chosen greedily by min-fill."""
 
-import heapq
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Self
 
-from contract.order.graph import WEIGHT_PER_BIT, LabelGraph
-from contract.order.network import Network, Tree
+from contract.backends.llvm.records import Floats, Ints, Record, floats, ints
+from contract.order.graph import LabelGraph
+from contract.order.network import HOPELESS_BITS, WEIGHT_PER_BIT
+from contract.order.ranking import Generator, Ranking
+from contract.order.tree import Tree
+
+# An order that has become hopeless only has to give a fair figure for the refusal, and is
+# followed for this many lookups in the graph.
+HOPELESS_LOOKUPS = 20_000_000
+# A value's key is its bucket's position times this, plus its weight.
+BUCKET_SPAN = 1 << 24
+UNSEEN, IGNORED = -1, -2
 
 
 @dataclass(frozen=True)
-class Heuristic:
+class Heuristic(Record):
     """How to score a label. The lowest score goes next, and the defaults give plain min-fill.
 
     `degree` weighs the size of the result against the fill. `noise` scales each label's score by
@@ -21,90 +30,148 @@ class Heuristic:
     """
 
     degree: float = 0.01
-    noise: float = 0.0
+    noise: float = 1e-6
     sweep: float = 0.0
 
-    @classmethod
-    def draw(cls, random: Random) -> Self:
+    @staticmethod
+    def draw(random: Random) -> Heuristic:
         """A heuristic for a restart. No one setting suits every network."""
-        return cls(
+        return Heuristic(
             degree=random.choice((0.01, 0.01, 0.5, 3.0)),
             noise=random.choice((0.1, 0.3, 0.6, 1.0)),
             sweep=random.choice((0.0, 0.0, 0.0, 1.0, 4.0, 16.0)),
         )
 
 
-def pick_labels(
-    network: Network, graph: LabelGraph, heuristic: Heuristic, random: Random
-) -> Iterator[int]:
-    """Yield the summed labels as `heuristic` picks them, each just before it leaves `graph`."""
-    fill, degree = graph.fill, graph.degree
-    summed = [label for label in range(len(fill)) if label not in network.output]
-    factors = [1 + (heuristic.noise + 1e-6) * random.random() for _ in fill]
-    delays = [0.0] * len(fill)
-    if heuristic.sweep:
-        for label, depth in _depths(network, graph, summed, random).items():
-            delays[label] = heuristic.sweep * WEIGHT_PER_BIT**2 * depth
-    degree_weight = heuristic.degree * WEIGHT_PER_BIT
+@dataclass(frozen=True)
+class Elimination(Record):
+    """Builds `tree` by eliminating the summed labels from `graph`."""
 
-    def score(label: int) -> float:
-        if not fill[label]:
-            # Summing a label that adds no edge cannot make any later step larger.
-            return -factors[label] / (1 + degree[label])
-        return (fill[label] + degree_weight * degree[label]) * factors[label] + delays[label]
+    tree: Tree
+    graph: LabelGraph
+    random: Generator
+    labels: Ranking
+    values: Ranking
+    factors: Floats
+    positions: Ints
+    """When each label is summed. Those that are not have the number of labels."""
+    depths: Ints
+    queue: Ints
+    crowd: int
+    """A label with more neighbours than this would make all the others equally near."""
 
-    scores = {label: score(label) for label in summed}
-    heap = [(value, label) for label, value in scores.items()]
-    heapq.heapify(heap)
-    while scores:
-        value, label = heapq.heappop(heap)
-        if scores.get(label) != value:
-            continue
-        yield label
-        del scores[label]
-        for other in graph.eliminate(label):
-            if other in scores:
-                scores[other] = value = score(other)
-                heapq.heappush(heap, (value, other))
+    @staticmethod
+    def of(tree: Tree, random: Generator) -> Elimination:
+        count, labels = tree.network.count, tree.network.labels
+        return Elimination(
+            tree,
+            LabelGraph.of(tree.network),
+            random,
+            labels=Ranking.of(labels),
+            values=Ranking.of(2 * count),
+            factors=floats(labels),
+            positions=ints(labels),
+            depths=ints(labels),
+            queue=ints(labels),
+            crowd=max(32, 4 * math.isqrt(labels)),
+        )
 
+    def attempt(self, heuristic: Heuristic, most_bits: float) -> bool:
+        """Build a tree, unless a result would have more than `2 ** most_bits` elements."""
+        graph, network = self.graph, self.tree.network
+        self.labels.clear()
+        for label in range(network.labels):
+            self.positions[label] = network.labels
+        if graph.build():
+            if heuristic.sweep:
+                self.measure_depths()
+            for label in range(network.labels):
+                self.factors[label] = 1 + heuristic.noise * self.random.uniform()
+                graph.touch(label)
+            limit = graph.lookups[0] + HOPELESS_LOOKUPS
+            for position in range(network.labels):
+                self.score_changed(heuristic)
+                label = self.labels.pop()
+                if label < 0:
+                    break
+                bits = graph.degree[label] / WEIGHT_PER_BIT
+                if bits > most_bits:
+                    return False
+                self.positions[label] = position
+                if (bits > HOPELESS_BITS and graph.lookups[0] > limit) or not graph.eliminate(
+                    label
+                ):
+                    break
+        self.contract_buckets()
+        return True
 
-def _depths(
-    network: Network, graph: LabelGraph, summed: Sequence[int], random: Random
-) -> dict[int, int]:
-    """Each summed label's distance from an outlying label of its component."""
-    # A label that is next to a large share of the others would make them all equally near.
-    crowd = max(32.0, 4 * math.sqrt(len(summed)))
-    ignored = network.output | {x for x in summed if len(graph.neighbours[x]) > crowd}
-    depths: dict[int, int] = {}
-    for label in random.sample(summed, len(summed)):
-        if label not in depths and label not in ignored:
-            furthest = next(reversed(graph.distances(label, ignored)))
-            depths.update(graph.distances(furthest, ignored))
-    last = len(summed)
-    return {label: depths.get(label, last) for label in summed}
+    def score_changed(self, heuristic: Heuristic) -> None:
+        graph, network = self.graph, self.tree.network
+        for position in range(graph.changes[0]):
+            label = graph.changed[position]
+            graph.is_changed[label] = 0
+            if network.is_output[label] or self.positions[label] < network.labels:
+                continue
+            fill, degree, factor = graph.fill[label], graph.degree[label], self.factors[label]
+            if fill:
+                delay = heuristic.sweep * WEIGHT_PER_BIT * WEIGHT_PER_BIT * self.depths[label]
+                score = (fill + heuristic.degree * WEIGHT_PER_BIT * degree) * factor + delay
+            else:  # Summing a label that adds no edge cannot make any later step larger.
+                score = -factor / (1 + degree)
+            self.labels.set(label, score)
+        graph.lookups[0] += 2 * graph.changes[0]
+        graph.changes[0] = 0
 
+    def measure_depths(self) -> None:
+        """Find each summed label's distance from an outlying label of its component."""
+        network, depths = self.tree.network, self.depths
+        for label in range(network.labels):
+            depths[label] = UNSEEN
+            if network.is_output[label] or self.graph.neighbours[label] > self.crowd:
+                depths[label] = IGNORED
+        first = int(self.random.uniform() * network.labels)
+        for offset in range(network.labels):
+            label = (first + offset) % network.labels
+            if depths[label] == UNSEEN:
+                reached = self.spread_from(label)
+                for position in range(reached):
+                    depths[self.queue[position]] = UNSEEN
+                self.spread_from(self.queue[reached - 1])
+        for label in range(network.labels):
+            if depths[label] == IGNORED:
+                depths[label] = network.labels
 
-def contract_buckets(network: Network, order: Sequence[int]) -> Tree:
-    """For each label in turn, join the values that hold it, the smallest two first.
+    def spread_from(self, start: int) -> int:
+        """Search breadth first through unseen labels, and return how many `queue` then lists."""
+        graph, depths, queue = self.graph, self.depths, self.queue
+        queue[0], depths[start], done, reached = start, 0, 0, 1
+        while done < reached:
+            label = queue[done]
+            link = graph.following[label]
+            while link != label:
+                other = graph.targets[link]
+                if depths[other] == UNSEEN:
+                    depths[other], queue[reached] = depths[label] + 1, other
+                    reached += 1
+                link = graph.following[link]
+            done += 1
+        return reached
 
-    Values that hold no label of `order` are joined at the end, in the same way.
-    """
-    tree = Tree(network)
-    last = len(order)
-    positions = [last] * len(network.sizes)
-    for position, label in enumerate(order):
-        if tree.holders[label] > 1:
-            positions[label] = position
-    buckets: list[list[tuple[float, int]]] = [[] for _ in range(last + 1)]
+    def contract_buckets(self) -> None:
+        """For each label in turn, join the values that hold it, the smallest two first.
 
-    def place(value: int) -> None:
-        position = min(map(positions.__getitem__, tree.labels[value]), default=last)
-        heapq.heappush(buckets[position], (tree.elements[value], value))
-
-    for operand in range(len(network.inputs)):
-        place(operand)
-    for bucket in buckets:
-        # A result returns to its bucket until the bucket's label has been summed.
-        while len(bucket) > 1:
-            place(tree.join(heapq.heappop(bucket)[1], heapq.heappop(bucket)[1]))
-    return tree
+        Values that hold no such label are joined at the end, in the same way.
+        """
+        tree, network = self.tree, self.tree.network
+        tree.clear()
+        self.values.clear()
+        for value in range(2 * network.count - 1):
+            if value >= network.count:
+                tree.join(self.values.pop(), self.values.pop())
+            position, weight = network.labels, 0
+            for at in range(tree.starts[value], tree.starts[value + 1]):
+                label = tree.entries[at]
+                weight += network.weights[label]
+                if tree.holders[label] > 1:
+                    position = min(position, self.positions[label])
+            self.values.set(value, float(position * BUCKET_SPAN + weight))

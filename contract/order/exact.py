@@ -1,8 +1,9 @@
 """The cheapest order of a few operands, by dynamic programming over their subsets."""
 
+import itertools
 import math
 
-from contract.order.network import TERM_COST, WRITE_COST, LabelSet, Network, Pair
+from contract.order.network import TERM_COST, WRITE_COST, Network, Pair
 
 
 def exact_work(count: int) -> float:
@@ -15,10 +16,16 @@ def cheapest_steps(network: Network) -> list[Pair]:
 
     A subset of the operands is a bit mask, so its parts come before it in counting order.
     """
-    count = len(network.inputs)
+    count, sizes = network.count, network.sizes.tolist()
+    inputs = [frozenset(network.entries[a:b]) for a, b in itertools.pairwise(network.starts)]
+    output = frozenset(itertools.compress(itertools.count(), network.is_output))
+
+    def size(labels: frozenset[int]) -> float:
+        return math.prod(map(sizes.__getitem__, labels))
+
     everything = (1 << count) - 1
-    mentioned: list[LabelSet] = [frozenset()]
-    for labels in network.inputs:
+    mentioned: list[frozenset[int]] = [frozenset()]
+    for labels in inputs:
         mentioned += [earlier | labels for earlier in mentioned]
 
     held = list(mentioned)
@@ -28,8 +35,8 @@ def cheapest_steps(network: Network) -> list[Pair]:
         others = subset & (subset - 1)
         if not others:
             continue
-        held[subset] = mentioned[subset] & (mentioned[everything ^ subset] | network.output)
-        elements = network.size(held[subset])
+        held[subset] = mentioned[subset] & (mentioned[everything ^ subset] | output)
+        elements = size(held[subset])
         least_step = TERM_COST * elements
         best, splits[subset] = math.inf, others
         # Leaving the lowest operand out of `part` meets each split once.
@@ -38,7 +45,7 @@ def cheapest_steps(network: Network) -> list[Pair]:
             rest = subset ^ part
             cost = costs[part] + costs[rest]
             if cost + least_step < best:
-                cost += TERM_COST * network.size(held[part] | held[rest])
+                cost += TERM_COST * size(held[part] | held[rest])
                 if cost < best:
                     best, splits[subset] = cost, part
             part = (part - 1) & others

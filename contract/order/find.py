@@ -12,7 +12,6 @@ from contract.order.external import Optimizer, external_steps
 from contract.order.network import Labels, Network, Pair, left_to_right
 from contract.order.paths import steps_from_path
 from contract.order.search import MinFill
-from contract.order.sequence import earliest_first
 from contract.order.stages import inner_first
 
 Optimize = str | bool | Optimizer | Sequence[Any] | None
@@ -64,7 +63,7 @@ def find_order(
             f'optimize={reprlib.repr(optimize)} is not understood. Pass a name such as "auto", '
             "True or False, an optimiser, or a path such as [(0, 1), (0, 1)]."
         )
-    return earliest_first(steps)
+    return _earliest_first(steps)
 
 
 def _searched(
@@ -74,4 +73,16 @@ def _searched(
         return external_steps(inputs, output, sizes, optimize)
     if len(inputs) <= 2:
         return left_to_right(len(inputs))
-    return optimize.steps(Network.of(inputs, output, {x: sizes[x] for own in inputs for x in own}))
+    return optimize.steps(Network.of(inputs, output, sizes))
+
+
+def _earliest_first(steps: Sequence[Pair]) -> tuple[Pair, ...]:
+    """Within each step, put first the value that holds the earliest operand."""
+    earliest = list(range(len(steps) + 1))
+    oriented = []
+    for first, second in steps:
+        if earliest[second] < earliest[first]:
+            first, second = second, first
+        oriented.append((first, second))
+        earliest.append(earliest[first])
+    return tuple(oriented)

@@ -4,37 +4,40 @@ Effort is counted in estimated microseconds of work, never read from a clock, so
 gets the same order on every run.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from random import Random
 
+import numpy as np
 from opt_einsum.paths import PathOptimizer
 
+from contract.backends.llvm.records import Ints, ints
 from contract.errors import PlanError
-from contract.order.absorb import absorb
-from contract.order.anneal import anneal
-from contract.order.elimination import Heuristic, contract_buckets
+from contract.order.absorb import Hosts
+from contract.order.candidates import Candidates, native
+from contract.order.elimination import Heuristic
 from contract.order.exact import cheapest_steps, exact_work
-from contract.order.graph import mean_neighbours
-from contract.order.network import TERM_COST, Network, Pair, Tree, left_to_right
+from contract.order.network import TERM_COST, Network, Pair, left_to_right
 from contract.order.paths import path_from_steps
 from contract.order.progress import Progress, show_progress
-from contract.order.restarts import HOPELESS_BITS, Restarts
-from contract.order.sequence import in_memory_order
+from contract.order.ranking import RANDOM_BITS
+from contract.order.tree import Tree, children_of
 
 # Up to this many operands the exact search takes about as long as any other.
 ALWAYS_EXACT = 6
 # From this many operands the exact search is never used, as its tables double with each one.
 NEVER_EXACT = 17
-# A plan is made once and run often, so the search may take as long as this many runs of it.
-RUNS_TO_REPAY = 1000
-# The search is also capped, in microseconds: by operand, with a floor, plus one slow run's time.
-WORK_PER_OPERAND = 650
-LEAST_ALLOWANCE = 4e4
-MOST_FOR_ONE_RUN = 2e6
-# Operands beyond this many count half: work on a large network misses the cache, and takes longer.
-LARGE_NETWORK = 2000
+# A plan may be run often, so the search may take as long as this many runs of it.
+RUNS_TO_REPAY = 50
+# It may also be run only once, so the search is capped, in microseconds: at about what the rest of
+# a first call takes for each operand, with a floor, plus a share of one run's time.
+WORK_PER_OPERAND = 9
+LEAST_ALLOWANCE = 2500
+SHARE_OF_ONE_RUN, MOST_FOR_ONE_RUN = 0.25, 1e6
+# Microseconds for each operand to find a first order.
+FIRST_WORK = 2
 # Nanoseconds from which restarts and annealing have no chance to make an order feasible. A sweep
 # can gain much more, since on a lattice it takes a third off the exponent.
 HOPELESS_COST = 2.0**56
@@ -70,59 +73,76 @@ class MinFill(PathOptimizer):
     ) -> list[tuple[int, ...]]:
         """Return a path for opt_einsum. Every step is a pair, whatever `memory_limit` is."""
         # Sets of strings iterate in an order that changes from one process to the next.
-        network = Network.of(map(sorted, inputs), output, size_dict)
-        return path_from_steps(self.steps(network), len(network.inputs))
+        terms = list(map(sorted, inputs))
+        number = {x: i for i, x in enumerate(dict.fromkeys(itertools.chain(*terms)))}
+        labels = [tuple(map(number.__getitem__, term)) for term in terms]
+        kept = tuple(number[x] for x in output if x in number)
+        network = Network.of(labels, kept, [size_dict[x] for x in number])
+        return path_from_steps(self.steps(network), len(terms))
 
     def steps(self, network: Network) -> list[Pair]:
-        count = len(network.inputs)
-        if count <= ALWAYS_EXACT:
-            return in_memory_order(Tree.of(network, cheapest_steps(network)))
-        # In so dense a network every order is hopeless, and the graph would be slow to build.
-        if mean_neighbours(network) > 2 * HOPELESS_BITS:
-            return in_memory_order(contract_buckets(network, []))
+        tree = Tree.of(network)
+        if network.count <= ALWAYS_EXACT:
+            children = children_of(cheapest_steps(network))
+        else:
+            native.expect(FIRST_WORK * network.count)
+            with show_progress(network.count) as progress:
+                children = self._search(tree, progress)
+        native(Tree.in_memory_order, tree, children)
+        return tree.order().steps
 
-        with show_progress(count) as progress:
-            core = absorb(network)
-            restarts = Restarts(core.network, Random(self.seed))
-            if count < NEVER_EXACT and exact_work(count) <= self._budget(restarts.trees[0], count):
-                return in_memory_order(Tree.of(network, cheapest_steps(network)))
-            best = Tree.of(network, core.expand(self._improve(restarts, count, progress).steps))
-            limit = min(best.cost, HOPELESS_COST)
-            written = Tree.of(network, left_to_right(count), limit)
-            return in_memory_order(written if written.cost < limit else best)
+    def _search(self, tree: Tree, progress: Progress) -> Ints:
+        count, hosts = tree.network.count, Hosts.of(tree)
+        native(Tree.clear, tree)
+        elements = tree.elements[:count]
+        largest_first = ints(np.argsort(np.negative(elements), kind="stable"))
+        core = hosts.core(native(Hosts.absorb, hosts, largest_first))
+        random = Random(self.seed)
+        found = Candidates(core, random.getrandbits(RANDOM_BITS))
+        # Every order reads every operand.
+        budget = _Budget(self.effort, count, TERM_COST * sum(elements))
+        if count < NEVER_EXACT and exact_work(count) <= budget.allowed(found.cost):
+            return children_of(cheapest_steps(tree.network))
+        _improve(found, budget, random, progress)
 
-    def _improve(self, restarts: Restarts, operands: int, progress: Progress) -> Tree:
-        random = restarts.random
-        first = restarts.trees[0]
-        if first.cost < HOPELESS_EVEN_SWEPT and restarts.work < self._worth(first):
-            restarts.attempt(Heuristic(sweep=4.0, noise=0.1))
-        while restarts.work < RESTART_SHARE * self._budget(restarts.trees[0], operands):
-            progress.note = _describe(restarts.trees[0])
-            restarts.attempt(Heuristic.draw(random))
+        best, cost = hosts.expand(found.orders[0].children), found.cost + sum(tree.costs)
+        written = children_of(left_to_right(count))
+        native(Tree.rebuild, tree, written)
+        return written if sum(tree.costs) < min(cost, HOPELESS_COST) else best
 
-        trees = restarts.trees
-        work = self._budget(trees[0], operands) - restarts.work
-        for width, share, temperature in ROUNDS if work > 0 else ():
-            progress.note = _describe(trees[0])
-            each = work * share / len(trees[:width])
-            trees = [anneal(tree, each, temperature, random) for tree in trees[:width]]
-            trees.sort(key=lambda tree: tree.cost)
-        return trees[0]
 
-    def _budget(self, best: Tree, operands: int) -> float:
-        """The microseconds that the whole search may take, given the best order so far."""
-        if best.cost >= HOPELESS_COST:
+@dataclass(frozen=True)
+class _Budget:
+    """The microseconds that a search may take, given the nanoseconds of its best order so far."""
+
+    effort: float
+    operands: int
+    unavoidable: float
+
+    def worth(self, cost: float) -> float:
+        """What a better order could repay."""
+        return self.effort * RUNS_TO_REPAY * max(cost - self.unavoidable, 0.0) / 1000
+
+    def allowed(self, cost: float) -> float:
+        if cost >= HOPELESS_COST:
             return 0.0
-        counted = min(operands, (operands + LARGE_NETWORK) / 2)
-        allowance = max(WORK_PER_OPERAND * counted, LEAST_ALLOWANCE)
-        allowance += min(best.cost / 1000, MOST_FOR_ONE_RUN)
-        return min(self._worth(best), self.effort * allowance)
-
-    def _worth(self, best: Tree) -> float:
-        """The microseconds that a better order could repay. Every order reads every operand."""
-        unavoidable = TERM_COST * sum(best.elements[: len(best.network.inputs)])
-        return self.effort * RUNS_TO_REPAY * max(best.cost - unavoidable, 0.0) / 1000
+        allowance = float(max(WORK_PER_OPERAND * self.operands, LEAST_ALLOWANCE))
+        allowance += min(SHARE_OF_ONE_RUN * cost / 1000, MOST_FOR_ONE_RUN)
+        return min(self.worth(cost), self.effort * allowance)
 
 
-def _describe(best: Tree) -> str:
-    return f"the best order would run for about {float(f'{best.cost / 1e9:.2g}'):g} s"
+def _improve(found: Candidates, budget: _Budget, random: Random, progress: Progress) -> None:
+    native.expect(budget.allowed(found.cost))
+    if found.cost < HOPELESS_EVEN_SWEPT and found.work < budget.worth(found.cost):
+        found.restart(Heuristic(sweep=4.0, noise=0.1))
+    while found.work < RESTART_SHARE * budget.allowed(found.cost):
+        progress.note = _describe(found.cost)
+        found.restart(Heuristic.draw(random))
+    work = budget.allowed(found.cost) - found.work
+    for count, share, temperature in ROUNDS if work > 0 else ():
+        progress.note = _describe(found.cost)
+        found.anneal(count, work * share, temperature)
+
+
+def _describe(cost: float) -> str:
+    return f"the best order would run for about {float(f'{cost / 1e9:.2g}'):g} s"

@@ -18,7 +18,7 @@ import pytest
 
 import contract
 from contract.errors import PlanError
-from contract.order import MinFill, find_order, paths, progress
+from contract.order import MinFill, candidates, find_order, paths, progress
 
 ROOT = Path(__file__).resolve().parents[3]
 MODELS = ROOT.parent / "shared" / "data" / "models"
@@ -170,6 +170,26 @@ class TestAuto:
             [sys.executable, "-c", script], cwd=ROOT, env=environment, text=True
         )
         assert printed.strip() == str(find_order(*network, "auto"))
+
+    @pytest.mark.parametrize(
+        "network", [grid(7, 9), *(random_network(9 * n, n, largest=20) for n in range(1, 7))]
+    )
+    def test_same_order_as_machine_code_and_in_python(self, network, monkeypatch):
+        # Python also checks each index, and that each stored integer fits.
+        search = MinFill(effort=0.15)
+        candidates.native.expect(math.inf)
+        compiled = find_order(*network, search)
+        assert candidates.native._entry
+        monkeypatch.setattr(candidates.native, "_entry", None)
+        assert find_order(*network, search) == compiled
+
+    @pytest.mark.parametrize("interpreted", [False, pytest.param(True, marks=pytest.mark.slow)])
+    def test_search_that_runs_out_of_room_gives_a_whole_order(self, interpreted, monkeypatch):
+        rng = random.Random(0)
+        network = [tuple(rng.sample(range(600), 25)) for _ in range(300)], (), [2] * 600
+        if interpreted:
+            monkeypatch.setitem(vars(candidates.native), "_entry", None)
+        assert ordered(network).largest > 2**64
 
     def test_leaves_the_global_generator_alone(self):
         before = random.getstate()
