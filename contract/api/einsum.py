@@ -7,6 +7,7 @@ from typing import Any
 
 from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
+from contract.api.given import Given
 from contract.api.jobs import run_job, value_job
 from contract.api.plan import Plan
 from contract.api.questions import answer, ask
@@ -20,6 +21,7 @@ from semiring.registry import get
 def einsum(
     *arguments: Any,
     semiring: Semiring | str = "plus_times",
+    given: Given | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Name, int] | None = None,
@@ -32,6 +34,8 @@ def einsum(
         arguments: Subscripts then operands, or operands and lists of labels in turn with the
             output's labels last. A label in a list is any hashable value.
         semiring: A `Semiring` or a registered name.
+        given: An index for each of some labels. Only the terms with those indices are kept, and -1
+            keeps all. An index may be traced.
         optimize: How to order the steps: "auto", a name from opt_einsum, an optimiser, or a path.
         max_bytes: A limit on temporary memory, met by choosing tiles. By default it is half of the
             device's memory.
@@ -43,7 +47,7 @@ def einsum(
     Array([5., 7.], dtype=float32)
     """
     options = optimize, max_bytes, tile, precision
-    return ask(_value, arguments, semiring, options, preferred_element_type)
+    return ask(_value, arguments, semiring, options, preferred_element_type, given=given)
 
 
 def _value(request: Request, operands: Sequence[Any]) -> Any:
@@ -55,6 +59,7 @@ def _value(request: Request, operands: Sequence[Any]) -> Any:
 def plan(
     *arguments: Any,
     semiring: Semiring | str = "plus_times",
+    given: Given | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Name, int] | None = None,
@@ -64,12 +69,15 @@ def plan(
     """The `Plan` that `einsum` would run. Operands may be `jax.ShapeDtypeStruct`s.
 
     Unlike `einsum`, it accepts any amount of work and any size beyond the default memory limit.
+    `given` is the evidence for a call of the plan that passes none.
 
     >>> plan("ij,jk->ik", [[0.0, 1.0]], [[2.0], [3.0]], semiring="min_plus").operations
     3
     """
     options = optimize, max_bytes, tile, precision
-    request, operands = Request.of(arguments, semiring, options, preferred_element_type)
+    request, operands = Request.of(
+        arguments, semiring, options, preferred_element_type, given=given
+    )
     with error_prefix("einsum", request.subscripts):
         schedule, _ = request.prepare(operands)
         schedule.check(only_max_bytes=True)

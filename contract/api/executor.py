@@ -28,12 +28,14 @@ def execute(
     packs: bool = False,
     place: Callable[[list[Any]], Any] | None = None,
     family: Hashable = None,
+    then: tuple[Any, ...] = (),
 ) -> Any:
     """`job(*static, operands, captured, *arguments)`, under `jit`.
 
     If `packs`, NumPy operands go to the device as one `Packed` array. `place` puts them on a mesh.
     `family` is a size that users may vary from call to call, such as a number of states. The code
     for a value of it is kept for long only once that value has come back.
+    `then` is a function and its static arguments. It is called last, with the job's results.
 
     In a tempered semiring the job also runs in other algebras, which replace those in the tuples
     and dataclasses of `static`. So it must take all that depends on its algebra from there.
@@ -41,6 +43,8 @@ def execute(
     arrays, captured, signature, *_ = accepted
     if signature.hard:
         job, static, signature = tempered_job, (job, static, signature.hard), signature.hard
+    if then:
+        job, static = _followed_by, (then, job, static)
     given: Any
     if packs and all(type(x) is np.ndarray for x in arrays):
         given = Packed(narrow_together(arrays, signature))
@@ -51,6 +55,11 @@ def execute(
         captured = jax.device_put(captured)  # The user wrote these as constants, not as arrays.
     cached = compiled if family is None else _cache_of(family)
     return cached(job, static)(place(given) if place else given, captured, *arguments)
+
+
+def _followed_by(then: Any, job: Callable[..., Any], static: Any, *arguments: Any) -> Any:
+    function, *fixed = then
+    return function(*fixed, job(*static, *arguments))
 
 
 def is_guarded() -> bool:

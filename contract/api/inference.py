@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import operator
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from contract.api.jobs import decode_job, marginals_job, run_job, sample_job
+from contract.api.errors import error_prefix
+from contract.api.given import Given
+from contract.api.jobs import Sharded, decode_job, marginals_job, run_job, sample_job
+from contract.api.normalizing import check_normalizable, normalized
 from contract.api.questions import Question, ask
 from contract.api.request import Request
 from contract.order import Optimize
@@ -26,6 +29,7 @@ from semiring.recognition import ReductionKind
 def decode(
     *arguments: Any,
     semiring: Semiring | str,
+    given: Given | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Name, int] | None = None,
@@ -38,7 +42,8 @@ def decode(
     >>> winner
     {'j': Array([0, 0], dtype=int32)}
     """
-    value, indices = ask(_decode, arguments, semiring, (optimize, max_bytes, tile, None))
+    options = optimize, max_bytes, tile, None
+    value, indices = ask(_decode, arguments, semiring, options, given=given)
     return value, dict(indices)
 
 
@@ -52,24 +57,52 @@ def _decode(request: Request, operands: Sequence[Any]) -> Any:
 def marginals(
     *arguments: Any,
     semiring: Semiring | str,
+    of: Iterable[Name] | None = None,
+    normalize: bool = False,
+    given: Given | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Name, int] | None = None,
-) -> tuple[Any, ...]:
+) -> Any:
     """For each operand, the sum of all terms in which it takes each of its entries.
 
     These are unnormalised log marginals in log, and max-marginals in max-plus. Output labels are
     summed too.
 
+    Args:
+        of: A list of labels. The result is then a dict from each to its vector of marginals.
+        normalize: Divide by the einsum's value, which must be a scalar. Log then gives log
+            probabilities. A value of zero gives zeros.
+
     >>> marginals("i,ij->", [0, 1], [[0, 2], [5, 0]], semiring="max_plus")[0]
     Array([2, 6], dtype=int32)
+    >>> joint = [[0.1, 0.3], [0.3, 0.3]]
+    >>> marginals("ij->", joint, semiring="plus_times", given={"j": 1}, of="i", normalize=True)
+    {'i': Array([0.5, 0.5], dtype=float32)}
     """
-    return ask(_marginals, arguments, semiring, (optimize, max_bytes, tile, None))
+    options = optimize, max_bytes, tile, None
+    if of is None and not normalize:
+        return ask(_marginals, arguments, semiring, options, given=given)
+    request, operands = Request.of(arguments, semiring, options, given=given)
+    with error_prefix("einsum", request.subscripts):
+        return _marginals(request, operands, of, bool(normalize))
 
 
-def _marginals(request: Request, operands: Sequence[Any]) -> Any:
+def _marginals(
+    request: Request, operands: Sequence[Any], of: Any = None, normalize: bool = False
+) -> Any:
     schedule, accepted = request.prepare(operands, frozenset([LawGroup.DISTRIBUTES]))
-    return run_job(marginals_job, schedule, accepted, per_operand=True)
+    labels = None if of is None else tuple(dict.fromkeys(schedule.equation.labels_of(of, "of=")))
+    if normalize:
+        check_normalizable(schedule)
+    if labels == ():
+        return {}
+    sharded = Sharded.NOT if labels or normalize else Sharded.LIKE_OPERANDS
+    then = (normalized, schedule) if normalize else ()
+    found = run_job(
+        marginals_job(labels, normalize), schedule, accepted, sharded=sharded, then=then
+    )
+    return dict(zip(map(schedule.equation.names.__getitem__, labels), found)) if labels else found
 
 
 def sample(
@@ -77,6 +110,7 @@ def sample(
     *arguments: Any,
     semiring: Semiring | str,
     shape: int | Sequence[int] = (),
+    given: Given | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Name, int] | None = None,
@@ -91,7 +125,7 @@ def sample(
     """
     listed = np.ravel(shape).tolist()
     options = optimize, max_bytes, tile, None
-    return dict(ask(_sampler(*listed), arguments, semiring, options, None, key))
+    return dict(ask(_sampler(*listed), arguments, semiring, options, None, key, given=given))
 
 
 @functools.lru_cache(maxsize=64, typed=True)

@@ -39,6 +39,8 @@ class Accepted(NamedTuple):
     """The semiring in which the job runs."""
     patterns: Any = None
     """In an einsum, the `Pattern` of each sparse operand by its position."""
+    evidence: Any = None
+    """In an einsum with `given=`, an int32 array with an index for each label, or -1."""
 
 
 Widen = Callable[[Semiring, Dtypes], Dtypes]

@@ -6,6 +6,7 @@ the steps. It is the schedule's `TiledContraction`, or on a mesh a `ShardedContr
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -21,6 +22,7 @@ from contract.backends.target import Target, current_target
 from contract.execution.contraction import Operands
 from contract.execution.operations import Operations
 from contract.execution.sweeps.traceback import check_labels
+from contract.ir.program import Labels
 from contract.planning.schedule import Schedule
 from contract.planning.signature import Signature
 from contract.primitives import concatenate
@@ -32,24 +34,38 @@ from semiring.elements import Parts
 Job = Callable[..., Any]
 
 
+class Sharded(enum.Enum):
+    """How a job's results are cut over Explicit mesh axes."""
+
+    LIKE_OUTPUT = enum.auto()
+    LIKE_OPERANDS = enum.auto()
+    NOT = enum.auto()
+
+
 def run_job(
-    job: Job, schedule: Schedule, accepted: Accepted, *arguments: Any, per_operand: bool = False
+    job: Job,
+    schedule: Schedule,
+    accepted: Accepted,
+    *arguments: Any,
+    sharded: Sharded = Sharded.LIKE_OUTPUT,
+    then: tuple[Any, ...] = (),
 ) -> Any:
-    """Run a job. Its results are sharded like the output, or if `per_operand` like the operands."""
-    static = job, schedule, per_operand
-    arguments = *arguments, accepted.patterns
-    return execute(_on_one_device, static, accepted, *arguments, packs=schedule.packs)
+    """Run a job. `then` is as for `execute`."""
+    static, arguments = (job, schedule, sharded), (*arguments, accepted.patterns, accepted.evidence)
+    return execute(_on_one_device, static, accepted, *arguments, packs=schedule.packs, then=then)
 
 
-def _on_one_device(job: Job, schedule: Schedule, per_operand: bool, *args: Any) -> Any:
-    *arguments, patterns = args
+def _on_one_device(job: Job, schedule: Schedule, sharded: Sharded, *args: Any) -> Any:
+    *arguments, patterns, evidence = args
 
     def body(given: Any, *rest: Any) -> Any:
         operands = schedule.operands(given, for_value=job is value_job)
         runner = replace(schedule.tiling, patterns=patterns) if patterns else schedule.tiling
-        return job(schedule, runner, operands, *rest)
+        return job(schedule, schedule.conditioned(runner, evidence), operands, *rest)
 
-    return with_auto_axes(body, per_operand, schedule.equation, *arguments)
+    equation = schedule.equation
+    equation = replace(equation, output_axes=()) if sharded is Sharded.NOT else equation
+    return with_auto_axes(body, sharded is Sharded.LIKE_OPERANDS, equation, *arguments)
 
 
 def run_on_elements(function: Callable[..., Parts], x: Any, ring: Semiring, *rest: Hashable) -> Any:
@@ -87,14 +103,34 @@ def decode_job(schedule: Schedule, runner: Any, operands: Operands, captured: Pa
     return schedule.result((value,)), _per_label(schedule, indices, has_winner, shape)
 
 
-def marginals_job(schedule: Schedule, runner: Any, operands: Operands, captured: Parts) -> Any:
-    if schedule.is_empty:
-        return tuple(map(schedule.zeros, schedule.equation.stored_shapes))
-    algebra, restored = schedule.contraction.algebra, schedule.equation.restored
-    return tuple(
-        algebra.result([restored(i, part, zero) for part, zero in zip(parts, algebra.zero)])
-        for i, parts in enumerate(runner.marginals(operands, captured))
-    )
+@functools.lru_cache(maxsize=64)
+def marginals_job(of: Labels | None, normalizes: bool) -> Job:
+    """The job that gives a tuple of the marginals of these labels, or else of the operands.
+
+    If it `normalizes`, they are still in the dtype of the computation, and the value follows them.
+    """
+
+    def job(schedule: Schedule, runner: Any, operands: Operands, captured: Parts) -> Any:
+        equation, own = schedule.equation, schedule.contraction
+        shapes = equation.stored_shapes if of is None else [(equation.sizes[k],) for k in of]
+        if schedule.is_empty:
+            return tuple(map(schedule.zeros, [*shapes, *[()] * normalizes]))
+        if of is None:
+            sums = runner.marginals(operands, captured)
+            found = [
+                tuple([equation.restored(i, *pair) for pair in zip(parts, own.algebra.zero)])
+                for i, parts in enumerate(sums)
+            ]
+        else:
+            sums = runner.marginals(operands, captured, [(k,) * (own.sizes[k] > 1) for k in of])
+            found = [tuple([x.reshape(n) for x in parts]) for parts, n in zip(sums, shapes)]
+        if not normalizes:
+            return tuple(map(own.algebra.result, found))
+        smallest = min(sums, key=lambda parts: parts[0].size)
+        found.append(own.operations(captured).sum(tuple(x.ravel() for x in smallest)))
+        return tuple(parts if own.algebra.is_tuple else parts[0] for parts in found)
+
+    return job
 
 
 @functools.lru_cache(maxsize=64)

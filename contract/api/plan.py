@@ -8,6 +8,7 @@ from typing import Any
 
 from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
+from contract.api.given import Given
 from contract.api.jobs import run_job, value_job
 from contract.api.request import Request
 from contract.order.paths import path_from_steps
@@ -71,15 +72,20 @@ class BasePlan:
 class Plan(BasePlan):
     """A contraction's steps for operands of given shapes. Make one with `contract.plan`.
 
-    Call it on operands of those shapes, or print it to see each step.
+    Call it on operands of those shapes, or print it to see each step. `given=` in a call takes the
+    place of the plan's own.
     """
 
     def __init__(self, request: Request, schedule: Schedule) -> None:
-        self._request, self.schedule = request, schedule
+        given = None if request.given is None else dict(request.given)
+        self._request, self.schedule = request._replace(given=given), schedule
         self._call = fast_call(_as_planned, (schedule, request.preferred_dtype), request.ring)
 
-    def __call__(self, *operands: Any) -> Any:
-        return self._call(*operands)
+    def __call__(self, *operands: Any, given: Given | None = None) -> Any:
+        request = self._request if given is None else self._request._replace(given=given)
+        if request.given is None:
+            return self._call(*operands)
+        return _called(request, self.schedule, operands)
 
     def plot(self, axes: Any = None) -> Any:
         """Draw each step's operations and bytes with matplotlib, and return the figure.
@@ -97,6 +103,9 @@ def _unpickled(request: Request, forms: Sequence[Form], structures: Structures) 
 
 
 def _as_planned(schedule: Schedule, dtype: Any, ring: Semiring, *operands: Any) -> Any:
-    request = Request(schedule.subscripts, ring, schedule.options, dtype)
+    return _called(Request(schedule.subscripts, ring, schedule.options, dtype), schedule, operands)
+
+
+def _called(request: Request, schedule: Schedule, operands: Sequence[Any]) -> Any:
     with error_prefix("einsum", request.subscripts):
         return run_job(value_job, *request.prepare_as(schedule, operands))

@@ -22,13 +22,14 @@ def ask(
     options: tuple[Any, ...],
     dtype: Any = None,
     *more: Any,
+    given: Any = None,
 ) -> Any:
-    """The answer, by the fast path if `options` are the defaults. `more` follows the operands."""
+    """The answer, by the fast path if all options are the defaults. `more` follows the operands."""
     subscripts, operands = split(arguments)
     optimize, max_bytes, tile, precision = options
-    if max_bytes is tile is precision is dtype is None and optimize is _AUTO:
+    if max_bytes is tile is precision is dtype is given is None and optimize is _AUTO:
         return fast_call(answer, (question, subscripts, (), None), semiring)(*operands, *more)
-    return answer(question, subscripts, options, dtype, semiring, *operands, *more)
+    return answer(question, subscripts, options, dtype, semiring, *operands, *more, given=given)
 
 
 def answer(
@@ -38,7 +39,8 @@ def answer(
     dtype: Any,
     semiring: Any,
     *operands: Any,
+    **keywords: Any,
 ) -> Any:
-    request = Request.for_subscripts(subscripts, semiring, options, dtype)
+    request = Request.for_subscripts(subscripts, semiring, options, dtype, **keywords)
     with error_prefix("einsum", subscripts):
         return question(request, operands)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from contract.api.errors import error_prefix
+from contract.api.given import Given, with_evidence
 from contract.api.guards import check_products
 from contract.api.intake import Accepted, accept_preferring, as_arrays
 from contract.api.structured import Placeholder, patterns_of, taken_apart, with_sparse
@@ -28,22 +29,34 @@ class Request(NamedTuple):
     ring: Semiring
     options: Options
     preferred_dtype: Any = None
+    given: Given | None = None
 
     @staticmethod
     def of(
-        arguments: Sequence[Any], semiring: Any, options: Sequence[Any] = (), dtype: Any = None
+        arguments: Sequence[Any],
+        semiring: Any,
+        options: Sequence[Any] = (),
+        dtype: Any = None,
+        **more: Any,
     ) -> tuple[Request, Sequence[Any]]:
-        """The request and the operands. `options` are the arguments of `Options.of`."""
+        """The request and the operands. `options` are the arguments of `Options.of`.
+
+        `more` are further keywords of `for_subscripts`.
+        """
         subscripts, operands = split(arguments)
-        return Request.for_subscripts(subscripts, semiring, options, dtype), operands
+        return Request.for_subscripts(subscripts, semiring, options, dtype, **more), operands
 
     @staticmethod
     def for_subscripts(
-        subscripts: Subscripts, semiring: Any, options: Sequence[Any], dtype: Any
+        subscripts: Subscripts,
+        semiring: Any,
+        options: Sequence[Any],
+        dtype: Any,
+        given: Given | None = None,
     ) -> Request:
         ring = get(semiring)
         with error_prefix("einsum", subscripts):
-            return Request(subscripts, ring, Options.of(*options), dtype)
+            return Request(subscripts, ring, Options.of(*options), dtype, given)
 
     def prepare(
         self, operands: Sequence[Any], laws: frozenset[LawGroup] = frozenset()
@@ -59,6 +72,9 @@ class Request(NamedTuple):
             check_products(accepted, schedule.laws_relied_on | laws)
         if structures:
             accepted = accepted._replace(patterns=patterns_of(operands))
+        if self.given is not None:
+            schedule, evidence = with_evidence(schedule, self.given)
+            accepted = accepted._replace(evidence=evidence)
         return schedule, accepted
 
     def prepare_as(self, planned: Schedule, operands: Sequence[Any]) -> tuple[Schedule, Accepted]:

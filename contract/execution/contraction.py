@@ -23,6 +23,7 @@ from contract.execution import exponentials
 from contract.execution.convolution import Convolution, mended
 from contract.execution.operations import Operations
 from contract.execution.steps import Step
+from contract.ir.derivatives import extract
 from contract.ir.indices import Index
 from contract.ir.layout import Layout
 from contract.ir.program import Labels, Program, ProgramBuilder, View
@@ -160,13 +161,6 @@ class Contraction:
 
         `starts` may be traced, except along a sliding label.
         """
-
-        def sliced(array: Any, labels: Sequence[int | None]) -> Any:
-            for axis, label in enumerate(labels):
-                if label is not None and label in sizes:
-                    array = lax.dynamic_slice_in_dim(array, starts[label], sizes[label], axis)
-            return array
-
         block = self.resized(sizes)
         if moved := self.sliding & sizes.keys():
             layouts = {
@@ -177,7 +171,7 @@ class Contraction:
             }
             block = replace(block, layouts=layouts)
         return block, [
-            tuple(sliced(part, self.stored_labels(i)) for part in parts)
+            tuple(sliced(part, self.stored_labels(i), starts, sizes) for part in parts)
             for i, parts in enumerate(operands)
         ]
 
@@ -295,6 +289,16 @@ class Contraction:
         return exponentials.by_exponentials(arrays, product, alone._by_program)
 
 
+def sliced(
+    array: Any, labels: Sequence[int | None], starts: Mapping[int, Any], sizes: Mapping[int, int]
+) -> Any:
+    """One block of an array whose axes have these labels."""
+    for axis, label in enumerate(labels):
+        if label is not None and label in sizes:
+            array = lax.dynamic_slice_in_dim(array, starts[label], sizes[label], axis)
+    return array
+
+
 class StepBuilder:
     """Writes a program whose arguments are a contraction's operands and captured values.
 
@@ -330,6 +334,8 @@ class StepBuilder:
         self.captured = [builder.array((), dtype) for dtype in captured]
         self.extra = [tuple([builder.array(labels, d) for d in algebra.dtypes]) for labels in extra]
         self._arity = len(builder.buffers)
+        self.has_spare_folds = False
+        """True if some folds may lead to no result, and should be left out of the program."""
 
     def operand(self, position: int, dtype: Any) -> View:
         """A new buffer, read as this operand is."""
@@ -373,6 +379,8 @@ class StepBuilder:
 
     def program(self, results: Sequence[View]) -> Program:
         parallel = next(iter(self.contraction.output), None)
+        if self.has_spare_folds:
+            return extract(self.builder, range(self._arity), [x.buffer for x in results], parallel)
         return self.builder.finish(self._arity, results, parallel)
 
     def run(self, results: Sequence[View], captured: Parts) -> list[jax.Array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -85,6 +86,30 @@ class Equation:
             sizes.append(1)
             listed[operand] = Listed(tuple(batch), row, column, *edge)
         return listed, tuple(sizes)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[Name, int]:
+        return {name: label for label, name in enumerate(self.names)}
+
+    def labels_of(self, names: Any, argument: str) -> Labels:
+        """The labels that an argument lists. A string is one label, or else one for each letter."""
+        numbers = self._numbers
+        if isinstance(names, str):
+            letters = "".join(names.split())
+            names = letters if names not in numbers and numbers.keys() >= set(letters) else [names]
+        elif hasattr(names, "tolist"):
+            names = np.ravel(names).tolist()
+        try:
+            return tuple([numbers[name] for name in names])
+        except KeyError as error:
+            raise ValueError(
+                f"{argument} names label {error}, which is in no operand. There are "
+                f"{len(numbers)} labels: {reprlib.repr(list(numbers))}."
+            ) from None
+        except TypeError:
+            raise TypeError(
+                f"{argument} takes a list of labels, not {reprlib.repr(names)}."
+            ) from None
 
     def by_name(self, indices: Sequence[Any]) -> dict[Name, Any]:
         """One array for each summed label, keyed by the name that the user gave the label."""

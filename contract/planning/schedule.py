@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from contract.backends.xla.tiny import MOST_FOLDS
 from contract.errors import PlanError
+from contract.execution import evidence
 from contract.execution.contraction import Contraction, Operands, Packed
 from contract.execution.sparse import SparseContraction
 from contract.execution.steps import Step, make_steps
@@ -49,10 +50,22 @@ class Schedule:
     contraction: Contraction
     reserved: int = 0
     """The bytes of the memory limit that the caller keeps for itself."""
+    observed: Collection[int] = ()
+    """The labels that may have evidence."""
 
     @property
     def structures(self) -> Structures:
         return tuple(self.equation.structures.items())
+
+    def observing(self, labels: range | frozenset[int]) -> Schedule:
+        """The same steps for evidence on these labels."""
+        return _observing(self, labels)
+
+    def conditioned(self, runner: Any, given: Any) -> Any:
+        """`runner` for only the terms that agree with an `Accepted.evidence`."""
+        if given is None:
+            return runner
+        return evidence.Conditioned(runner, self.contraction, self.observed, given)
 
     def block(self, sizes: Mapping[int, int], reserved: int = 0) -> Schedule:
         """The same steps on a block with these sizes, under tiles and limits of its own."""
@@ -134,7 +147,7 @@ class Schedule:
         own, types = self.contraction, {types for _, types in self.signature.forms}
         if len(types) > 1 or types.pop()[0] not in _HALVES or own.algebra.dtypes != (np.float32,):
             return False
-        is_converted = self.signature.lifts or self.signature.hard or own.mapper
+        is_converted = self.signature.lifts or self.signature.hard or own.mapper or self.observed
         if is_converted or own.layouts or own.uses_dot or len(own.steps) > MOST_FOLDS:
             return False
         terms = sum(own.extent(step.kept + step.summed) for step in own.steps)
@@ -143,7 +156,7 @@ class Schedule:
         )
 
     def _copied_bytes(self) -> int:
-        """The bytes of the copies made to convert operands, take diagonals and convert results."""
+        """The bytes of the copies that convert or mask operands and results, or take diagonals."""
         own, algebra = self.contraction, self.contraction.algebra
 
         @functools.cache
@@ -168,7 +181,13 @@ class Schedule:
         return (
             footprint.of_operands(own, copies)
             + footprint.of_arrays(own, own.output) * is_converted_back
+            + evidence.reserved_bytes(own, self.observed)
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _observing(schedule: Schedule, labels: Collection[int]) -> Schedule:
+    return replace(schedule, observed=labels)
 
 
 def schedule_for(

@@ -47,7 +47,7 @@ class Signature(NamedTuple):
         return Signature((), *self[1:])
 
     @property
-    def outer(self) -> Signature:
+    def external(self) -> Signature:
         """The signature that the user's operands and results have."""
         return self.hard or self
 

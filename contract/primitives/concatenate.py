@@ -1,4 +1,4 @@
-"""Many small arrays laid end to end, and taken apart again.
+"""Many small arrays laid end to end, taken apart again, or put through one function.
 
 XLA compiles a kernel for every slice, which takes seconds for a network's operands or labels. On
 CPU, one program of copies does them all in one call.
@@ -7,7 +7,7 @@ CPU, one program of copies does them all in one call.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jax import lax
 
 from contract.backends.target import Kernels, Target
 from contract.ir.program import Fold, ProgramBuilder
-from contract.ir.reducers.tangents import Formula, copy
+from contract.ir.reducers.tangents import Formula, copy, formula
 from contract.primitives.program import run
 
 Shapes = Sequence[tuple[int, ...]]
@@ -37,10 +37,34 @@ def split(flat: Any, shapes: Shapes, target: Target) -> list[jax.Array]:
     return list(map(jnp.reshape, lax.split(flat, list(map(math.prod, shapes))), shapes))
 
 
+def map_each(
+    function: Callable[[Any, Any], Any],
+    scalar: Any,
+    arrays: Sequence[Any],
+    dtype: Any,
+    target: Target,
+) -> list[jax.Array]:
+    """`function(scalar, x)`, which gives `dtype` entry by entry, for arrays of one dtype."""
+    if not is_many(len(arrays), target) or any(0 in x.shape for x in arrays):
+        return [function(scalar, x) for x in arrays]
+    builder = ProgramBuilder(())
+    first, *others = (
+        builder.array(tuple(map(builder.label, x.shape)), x.dtype) for x in (scalar, *arrays)
+    )
+    results = [formula(builder, function, [first, x], x.labels, dtype=dtype) for x in others]
+    return run(
+        builder.finish(1 + len(arrays), results), [scalar, *arrays], target.for_long_programs
+    )
+
+
+def is_many(count: int, target: Target) -> bool:
+    """True if so many arrays are better handled by one program than each by XLA."""
+    return count >= _MANY and target.platform == "cpu" and target.kernels is not Kernels.NONE
+
+
 def _by_kernels(arrays: Sequence[Any], shapes: Shapes, target: Target, joins: bool) -> list[Any]:
     """The copies, or no arrays where XLA should make them."""
-    has_kernels = target.platform == "cpu" and target.kernels is not Kernels.NONE
-    if not has_kernels or len(shapes) < _MANY or any(0 in shape for shape in shapes):
+    if not is_many(len(shapes), target) or any(0 in shape for shape in shapes):
         return []
     builder, dtype = ProgramBuilder(()), arrays[0].dtype
     axes = [tuple(map(builder.label, shape)) for shape in shapes]

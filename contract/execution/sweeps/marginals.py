@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,37 +12,98 @@ import numpy as np
 
 from contract.execution.contraction import Contraction, Operands, StepBuilder, Views
 from contract.execution.steps import make_steps
-from contract.ir.program import Program, View
+from contract.ir.program import Labels, Program, View
 from contract.ir.reducers.masked import Masked
 from contract.ir.reducers.tangents import Formula
 from contract.ir.reindexing import fold_onto
 from semiring.elements import Parts
 
+Targets = Sequence[Labels] | None
+"""The labels of each marginal that is wanted, one or none. None asks for those of the operands."""
 
-def marginals(contraction: Contraction, operands: Operands, captured: Parts = ()) -> list[Parts]:
-    """For each operand, the sum of all terms in which it takes each of its entries."""
-    count = len(contraction.inputs)
-    if not contraction.algebra.commutes:
-        writers = (StepBuilder(_in_order(contraction, i), operands) for i in range(count))
-        return [tuple(x.run(_onto(x, i), captured)) for i, x in enumerate(writers)]
-    writer = StepBuilder(contraction, operands)
-    arrays = writer.run(_marginals(writer), captured)
+
+def marginals(
+    contraction: Contraction, operands: Operands, captured: Parts = (), of: Targets = None
+) -> list[Parts]:
+    """For each entry of each operand or target, the sum of all the terms that take that entry."""
+    pairs = _written(contraction, operands, of)
+    arrays = [x for writer, views in pairs for x in writer.run(views, captured)]
     parts = len(contraction.algebra.dtypes)
     return [tuple(arrays[i : i + parts]) for i in range(0, len(arrays), parts)]
 
 
-def programs(contraction: Contraction) -> list[Program]:
+def programs(contraction: Contraction, of: Targets = None) -> list[Program]:
     """The programs that `marginals` runs, from which its memory is estimated."""
+    return [writer.program(views) for writer, views in _written(contraction, None, of)]
+
+
+def _written(
+    contraction: Contraction, operands: Operands | None, of: Targets
+) -> Iterator[tuple[StepBuilder, Sequence[View]]]:
+    """Each program that the marginals take, with its results."""
+    count = len(contraction.inputs)
     if not contraction.algebra.commutes:
-        writers = (StepBuilder(_in_order(contraction, i)) for i in range(len(contraction.inputs)))
-        return [x.program(_onto(x, i)) for i, x in enumerate(writers)]
-    writer = StepBuilder(contraction)
-    return [writer.program(_marginals(writer))]
+        for i, labels in enumerate(of or contraction.inputs):
+            writer = StepBuilder(_in_order(contraction, labels), operands)
+            yield writer, writer.forward() if of else _onto(writer, i)
+        return
+    writer = StepBuilder(contraction, operands)
+    if of:
+        holders, wanted = _holders(contraction, of)
+        outside, writer.has_spare_folds = _outsides(writer, wanted), True
+        found = (_summed(writer, writer.values[i], outside[i], x) for i, x in zip(holders, of))
+    else:
+        outside = _outsides(writer, range(count + len(contraction.steps)))
+        found = (_marginal(writer, writer.values[i], outside[i]) for i in range(count))
+    yield writer, [view for views in found for view in views]
 
 
-def _marginals(writer: StepBuilder) -> list[View]:
-    outside, count = _outsides(writer), len(writer.contraction.inputs)
-    return [view for i in range(count) for view in _marginal(writer, writer.values[i], outside[i])]
+def _holders(contraction: Contraction, of: Sequence[Labels]) -> tuple[list[int], set[int]]:
+    """For each target, the value that gives it most cheaply, and the outsides that they need."""
+    count, steps = len(contraction.inputs), contraction.steps
+    parents = {i: count + position for position, step in enumerate(steps) for i in step.sources}
+    values = [*contraction.inputs, *(step.kept for step in steps[:-1])]
+    sizes = list(map(contraction.extent, values))
+    terms = [contraction.extent(step.kept + step.summed) for step in steps]
+    having: dict[Labels, list[int]] = defaultdict(list, {(): list(steps[-1].sources)})
+    for i, labels in enumerate(values):
+        for label in labels:
+            having[label,].append(i)
+    wanted = {len(values)}
+
+    def lacking(i: int) -> Iterator[int]:
+        """The values from this one up whose outsides are not yet wanted."""
+        while i not in wanted:
+            yield i
+            i = parents[i]
+
+    # Every holder of a label lies at or below the last, so the way down to that is never wasted.
+    for target in of:
+        wanted.update(list(lacking(parents[having[target][-1]])))
+    holders = []
+    for target in of:
+        extra: dict[int, int] = {}
+        for i in reversed(having[target]):
+            above = parents[i]
+            extra[i] = 0 if i in wanted else terms[above - count] + extra.get(above, 0)
+        holders.append(min(extra, key=lambda i: extra[i] + sizes[i]))
+        wanted.update(list(lacking(holders[-1])))
+    return holders, wanted
+
+
+def _summed(writer: StepBuilder, value: Views, factors: list[Views], kept: Labels) -> Views:
+    """A value times its outside, summed over all labels but `kept`."""
+    if len(factors) > 1:
+        factors = [_product(writer, factors, value[0].labels)]
+    return _product(writer, [value, *factors], kept)
+
+
+def _product(writer: StepBuilder, factors: list[Views], wanted: Labels) -> Views:
+    """The product of one or two values, summed over their labels that are not `wanted`."""
+    labels = dict.fromkeys([label for value in factors for label in value[0].labels])
+    kept = tuple([label for label in wanted if label in labels])
+    summed = tuple([label for label in labels if label not in wanted])
+    return writer.multiply(factors, kept, summed)
 
 
 def _marginal(writer: StepBuilder, operand: Views, factors: list[Views]) -> Views:
@@ -66,28 +129,28 @@ def _always(x: Any) -> Any:
     return jnp.ones_like(x, bool)
 
 
-def _outsides(writer: StepBuilder) -> dict[int, list[Views]]:
-    """For each operand, the sum of the products of all the others, as a list of factors."""
+def _outsides(writer: StepBuilder, wanted: Container[int]) -> dict[int, list[Views]]:
+    """For each wanted value, the sum of the products of all that lies outside it, as factors."""
     contraction, count = writer.contraction, len(writer.values)
     writer.forward(stop=-1)
 
     # An outside lacks the labels along which it is constant. An empty list stands for one.
     outside: dict[int, list[Views]] = {count + len(contraction.steps) - 1: []}
     for position, step in reversed(list(enumerate(contraction.steps))):
-        above = outside.pop(count + position)
+        if (above := outside.get(count + position)) is None:
+            continue
         if len(step.sources) == 1:
             outside[step.sources[0]] = above
             continue
         for source, sibling, own in zip(step.sources, step.sources[::-1], step.inputs):
+            if source not in wanted:
+                continue
             factors = [*above, writer.values[sibling]]
             meets_structure = sibling in contraction.layouts and source < count and not above
             if source in contraction.layouts or meets_structure:
                 outside[source] = factors  # Their product would be as large as a dense operand.
-                continue
-            labels = dict.fromkeys([label for value in factors for label in value[0].labels])
-            kept = tuple([label for label in own if label in labels])
-            summed = tuple([label for label in labels if label not in own])
-            outside[source] = [writer.multiply(factors, kept, summed)]
+            else:
+                outside[source] = [_product(writer, factors, own)]
     return outside
 
 
@@ -100,9 +163,9 @@ def _onto(writer: StepBuilder, operand: int) -> Views:
     return writer.multiply_onto(values, writer.values[operand][0])
 
 
-def _in_order(contraction: Contraction, operand: int) -> Contraction:
-    """One operand's marginal as a left-to-right einsum, for a `mul` that does not commute."""
-    count, output = len(contraction.inputs), contraction.inputs[operand]
+def _in_order(contraction: Contraction, output: Labels) -> Contraction:
+    """One marginal as a left-to-right einsum, for a `mul` that does not commute."""
+    count = len(contraction.inputs)
     pairs = [(count + i - 1 if i else 0, i + 1) for i in range(count - 1)]
     steps = make_steps(contraction.inputs, output, contraction.sizes, lambda _: pairs)
     return replace(contraction, output=output, steps=steps)

@@ -78,10 +78,10 @@ def of_sample(contraction: Contraction, tile: Tile, draws: int) -> int:
     return _forward(block) + 2 * entries + weights + scores * bool(tile) + indices
 
 
-def of_marginals(contraction: Contraction, tile: Tile) -> int:
+def of_marginals(contraction: Contraction, tile: Tile, of: marginals.Targets = None) -> int:
     block = contraction.resized(tile)
-    inside = sum(scratch_bytes(each, block.target) for each in marginals.programs(block))
-    return inside + _looping(block, tile, of_operands(block))
+    inside = sum(scratch_bytes(each, block.target) for each in marginals.programs(block, of))
+    return inside + _looping(block, tile, of_arrays(block, *of) if of else of_operands(block))
 
 
 def of_unpacking(contraction: Contraction) -> int:

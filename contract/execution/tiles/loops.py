@@ -18,10 +18,11 @@ import numpy as np
 from jax import lax
 
 from contract.errors import PlanError
-from contract.execution.contraction import Contraction, Operands, Region
+from contract.execution.contraction import Contraction, Operands, Region, sliced
 from contract.execution.sweeps import decode as decoding
 from contract.execution.sweeps import marginals as marginalising
 from contract.execution.sweeps import sample as sampling
+from contract.execution.sweeps.marginals import Targets
 from contract.execution.tiles.limits import MAX_UNROLLED, Tile, blocks
 from contract.ir.reducers.base import FAN_IN
 from contract.ir.tracing import traced
@@ -113,32 +114,33 @@ def sample_in_blocks(
 
 
 def marginals_in_blocks(
-    contraction: Contraction, tile: Tile, operands: Operands, captured: Parts
+    contraction: Contraction, tile: Tile, operands: Operands, captured: Parts, of: Targets = None
 ) -> list[Parts]:
     """As `sweeps.marginals`. Each block's are added into their windows of the whole."""
     if not tile:
-        return marginalising.marginals(contraction, operands, captured)
+        return marginalising.marginals(contraction, operands, captured, of)
     whole, positions = contraction.unpacked(operands), range(len(contraction.inputs))
+    axes = of or list(map(contraction.stored_labels, positions))
 
     def visit(totals: list[Parts], starts: Starts, sizes: Tile) -> list[Parts]:
         block, own = contraction.block(whole, starts, sizes)
-        before = contraction.block(totals, starts, sizes)[1]
-        found = marginalising.marginals(block, own, captured)
+        before = [[sliced(x, k, starts, sizes) for x in parts] for parts, k in zip(totals, axes)]
+        found = marginalising.marginals(block, own, captured, of)
         old, new = (
             tuple(concatenate.join(x, block.target) for x in zip(*y)) for y in (before, found)
         )
         is_later = jnp.any(jnp.stack(list(starts.values())) > 0)
         add = block.operations(captured).add
         after = _merged(add, old, new, True if block.algebra.known_add else is_later)
-        shapes = list(map(block.stored_shape, positions))
+        shapes = [parts[0].shape for parts in found]
         windows = zip(*(concatenate.split(x, shapes, block.target) for x in after))
         return [
             tuple(_put(x, y, labels, starts) for x, y in zip(*pair))
-            for *pair, labels in zip(totals, windows, map(contraction.stored_labels, positions))
+            for *pair, labels in zip(totals, windows, axes)
         ]
 
     zero = contraction.algebra.zero
-    shapes = map(contraction.stored_shape, positions)
+    shapes = map(contraction.shape, of) if of else map(contraction.stored_shape, positions)
     totals = [tuple(jnp.broadcast_to(x, shape) for x in zero) for shape in shapes]
     return _loop(contraction, tile, _like(totals, (whole, captured)), visit)
 

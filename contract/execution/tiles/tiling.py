@@ -12,6 +12,7 @@ import jax
 
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Operands
+from contract.execution.sweeps.marginals import Targets
 from contract.execution.tiles import footprint, loops, stages
 from contract.execution.tiles.choice import Choice, choose
 from contract.execution.tiles.limits import MAX_OPERATIONS, Limit, Tile, blocks, device_memory
@@ -97,10 +98,13 @@ class TiledContraction:
             self.contraction, self._checked("decode", choice), operands, captured
         )
 
-    def marginals(self, operands: Operands, captured: Parts = ()) -> list[Parts]:
+    def marginals(
+        self, operands: Operands, captured: Parts = (), of: Targets = None
+    ) -> list[Parts]:
         self._check_outright()
-        tile = self._checked("marginals", self._choose(footprint.of_marginals))
-        return loops.marginals_in_blocks(self.contraction, tile, operands, captured)
+        choice = self._choose(functools.partial(footprint.of_marginals, of=of))
+        tile = self._checked("marginals", choice)
+        return loops.marginals_in_blocks(self.contraction, tile, operands, captured, of)
 
     def sample(
         self, operands: Operands, captured: Parts, key: Any, shape: tuple[int, ...]

@@ -1,0 +1,102 @@
+"""`given=`: evidence as users write it, checked against an equation."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from contract.api.executor import is_guarded
+from contract.execution.evidence import FREE, has_one_index
+from contract.ir.program import Labels
+from contract.ir.reducers.base import MAX_INDEX
+from contract.planning.schedule import Schedule
+from contract.planning.subscripts import Name
+
+Given = Mapping[Name, Any]
+"""An index for each of some labels."""
+
+
+def with_evidence(schedule: Schedule, given: Given) -> tuple[Schedule, Any]:
+    """The schedule that masks what `given` excludes, and the evidence as `Conditioned` takes it."""
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f'given= must map labels to indices, as in {{"i": 0}}, not {reprlib.repr(given)}.'
+        )
+    equation, traced = schedule.equation, {}
+    labels, sizes = equation.labels_of(given, "given="), equation.sizes
+    evidence = np.full(len(sizes), FREE, np.int32)
+    for label, (name, index) in zip(labels, given.items()):
+        if type(index) is not int:
+            index = _as_index(name, index)
+        if isinstance(index, jax.core.Tracer):
+            traced[label] = index
+        elif FREE <= index < min(sizes[label], MAX_INDEX):
+            evidence[label] = index
+        else:
+            raise ValueError(
+                f"given= has index {index} for label {name!r}, whose size is {sizes[label]}. "
+                "Indices count from 0, and -1 keeps them all."
+            )
+    if schedule.contraction.is_packable:
+        # Small tables are masked along all their labels, so that any evidence shares the code.
+        schedule = schedule.observing(range(len(sizes)))
+    elif labels:
+        _check_maskable(schedule, labels)
+        schedule = schedule.observing(frozenset(labels))
+    else:
+        return schedule, None
+    found = jax.device_put(evidence) if is_guarded() else evidence
+    return schedule, _with_traced(found, traced) if traced else found
+
+
+def _as_index(name: Name, index: Any) -> Any:
+    """`index` as a Python integer, or as it is if traced."""
+    is_traced = isinstance(index, jax.core.Tracer)
+    array = index if is_traced else np.asarray(jax.device_get(index))
+    if array.dtype.kind not in "iu":
+        shown = f"a traced {array.dtype}" if is_traced else reprlib.repr(index)
+        raise TypeError(
+            f"given= has {shown} for label {name!r}. Pass an integer index, or -1 to keep them all."
+        )
+    if array.ndim:
+        raise ValueError(
+            f"given= has an array of shape {array.shape} for label {name!r}. Pass one index, and "
+            "map over a batch of evidence with jax.vmap."
+        )
+    return index if is_traced else int(array)
+
+
+def _with_traced(evidence: Any, traced: Mapping[int, Any]) -> Any:
+    """Put traced indices in. One that is below `FREE`, or too large for int32, matches no index."""
+    for dtype in dict.fromkeys(x.dtype for x in traced.values()):
+        own = {label: x for label, x in traced.items() if x.dtype == dtype}
+        indices = jnp.stack(list(own.values()))
+        least, most = max(FREE, np.iinfo(dtype).min), min(MAX_INDEX, np.iinfo(dtype).max)
+        fits = (indices >= dtype.type(least)) & (indices <= dtype.type(most))
+        indices = jnp.where(fits, indices.astype(np.int32), MAX_INDEX)
+        evidence = jnp.asarray(evidence).at[np.array(list(own), np.int32)].set(indices)
+    return evidence
+
+
+def _check_maskable(schedule: Schedule, labels: Labels) -> None:
+    equation, own = schedule.equation, schedule.contraction
+    for label in labels:
+        name = equation.names[label]
+        if equation.sizes[label] > MAX_INDEX:
+            raise ValueError(
+                f"given= names label {name!r} of size {equation.sizes[label]}, and an int32 index "
+                f"counts to {MAX_INDEX}. Reshape it into two labels."
+            )
+        for i, layout in own.layouts.items():
+            is_sliding = label in own.inputs[i] and not has_one_index(layout, label)
+            if is_sliding and not equation.structures[i].is_sparse:
+                raise ValueError(
+                    f"given= names label {name!r}, along which the windows of operand {i} slide, "
+                    "so that no stored entry belongs to one index. Pass that operand as "
+                    ".todense(fill), with the semiring's zero as fill."
+                )
