@@ -38,9 +38,8 @@ def normalized(schedule: Schedule, found: Sequence[Any]) -> tuple[Any, ...]:
     *arrays, value = (x.astype(dtype) for x in found)
     makes_floats = algebra.known_mul is Known.TIMES and dtype.kind in "iu"
     dtype = np.dtype(jnp.result_type(float)) if makes_floats else dtype
-    quotients = with_batch_cut(
-        lambda *xs: map_each(function, *xs, dtype, target), (), value, arrays
-    )
+    divide = functools.partial(map_each, function, dtype=dtype, target=target)
+    quotients = with_batch_cut(divide, (), value, arrays)
     return tuple(x if makes_floats else algebra.result((x,)) for x in quotients)
 
 

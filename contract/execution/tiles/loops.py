@@ -120,7 +120,7 @@ def marginals_in_blocks(
     if not tile:
         return marginalising.marginals(contraction, operands, captured, of)
     whole, positions = contraction.unpacked(operands), range(len(contraction.inputs))
-    axes = of or list(map(contraction.stored_labels, positions))
+    axes: Sequence[Any] = of or [contraction.stored_labels(i) for i in positions]
 
     def visit(totals: list[Parts], starts: Starts, sizes: Tile) -> list[Parts]:
         block, own = contraction.block(whole, starts, sizes)

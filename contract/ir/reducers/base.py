@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -120,7 +121,7 @@ class Reducer(abc.ABC):
         """
         terms = tuple(jnp.broadcast_arrays(*self.term(inputs, index), index)[:-1])
         held = [inputs]  # JAX stores the function in its jaxpr, where it must keep no tracer.
-        total = lax.reduce(terms, self.identity, lambda a, b: self.merge(a, b, held[0]), (0,))
+        total = reduce_first_axis(terms, self.identity, lambda a, b: self.merge(a, b, held[0]))
         held.clear()
         return total
 
@@ -193,6 +194,19 @@ class Reducer(abc.ABC):
     def transposed_for(self, inputs: tuple[int, ...], results: tuple[int, ...]) -> Reducer:
         """`transposed`, from the cotangents of some results to those of some linear inputs."""
         return self.transposed
+
+
+def reduce_first_axis(terms: Any, identity: Any, merge: Callable[[Any, Any], Any]) -> Any:
+    """`lax.reduce`, with the jitted functions that `merge` calls written out in place.
+
+    XLA crashes on a reduction that holds a call, if its results turn out to be unused.
+    """
+
+    def inlined(a: Any, b: Any) -> Any:
+        with jax.disable_jit():
+            return merge(a, b)
+
+    return lax.reduce(terms, identity, inlined, (0,))
 
 
 def argmax_labels(fold: Fold) -> Labels:

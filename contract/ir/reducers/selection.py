@@ -10,10 +10,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from contract.ir.program import Fold, View
-from contract.ir.reducers.base import Inputs, PruningRule, Reducer, countable, trace_method
+from contract.ir.reducers.base import (
+    Inputs,
+    PruningRule,
+    Reducer,
+    countable,
+    reduce_first_axis,
+    trace_method,
+)
 from contract.ir.reducers.product import Product
 from contract.ir.reducers.tangents import OrdinarySum
 from contract.ir.tape import INDEX, Tangents, Tape
@@ -40,7 +46,7 @@ def best_of(terms: Any, zero: Any, beats: Callable[[Any, Any], Any]) -> Any:
     def better(a: Any, b: Any) -> Any:
         return jnp.where(beats(b, a), b, a)
 
-    return lax.reduce(better(zero, terms), zero, better, (0,))
+    return reduce_first_axis(better(zero, terms), zero, better)
 
 
 @dataclass(frozen=True)

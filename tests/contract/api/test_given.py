@@ -284,3 +284,11 @@ def test_bad_evidence_and_labels_are_refused(keywords, error, message):
 def test_normalizing_needs_a_mul_that_can_be_undone():
     with pytest.raises(ValueError, match=r"a mul that is \+ or \*"):
         contract.marginals("i->", [1.0], semiring="max_min", normalize=True)
+
+
+@pytest.mark.slow
+def test_unused_marginals_compile_on_the_plain_lowering():
+    net = network(2, "max_plus", labels=7, operands=9)
+    with contract.backend("plain"):
+        first = jax.jit(lambda x: contract.marginals(*net.arguments(x), semiring="max_plus")[0])
+        close(first(net.tables), net.onto(net.scopes[0]))
