@@ -9,7 +9,10 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 lock = threading.RLock()
-"""This guards LLVM and all that must happen once. With only one lock there is no deadlock."""
+"""This guards LLVM and all that must happen once. With only one lock there is no deadlock.
+
+Its holder must never wait for a computation, which may need the lock to load a fallback.
+"""
 
 
 def once(function: Callable[..., _T]) -> Callable[..., _T]:

@@ -17,7 +17,7 @@ from contract.backends.cpu.deep_sums import split_deep
 from contract.backends.cpu.products.choice import choose
 from contract.backends.cpu.runtime import handler, loading
 from contract.backends.cpu.runtime.arena import lay_out
-from contract.backends.cpu.runtime.launch import Call, Launch, Recipe
+from contract.backends.cpu.runtime.launch import Call, Launch, Recipe, fallbacks
 from contract.backends.target import Target
 from contract.ir.program import Buffer, Fold, Program, View
 
@@ -42,16 +42,16 @@ def prepare(
         return slots[view.buffer], start, 0
 
     numbers: dict[Recipe, int] = {}
+    chosen = [choose(program, fold, target) for fold in program.folds]
     launches = []
-    for fold in program.folds:
-        launch = choose(program, fold, target)
+    for fold, launch in zip(program.folds, chosen):
         kernels = [numbers.setdefault(recipe, len(numbers)) for recipe in launch.recipes]
         views = [place(view) for view in (*fold.inputs, *fold.outputs)]
         launches.append(handler.encode_launch(launch.tasks, kernels, views, launch.words))
     results = [program.buffers[buffer] for buffer in program.results]
     results += [Buffer((arena_bytes,), np.dtype("uint8"))] * bool(arena_bytes)
     words = handler.encode_call(launches, results)
-    return Call(loading.ffi_target(tuple(numbers)), words, results)
+    return Call(loading.ffi_target(tuple(numbers), fallbacks(chosen)), words, results)
 
 
 def for_program(program: Program, target: Target) -> Call:

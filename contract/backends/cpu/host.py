@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from contract.backends.llvm.compiler import llvm, optimised
-from contract.backends.locking import lock, once
+from contract.backends.llvm.compiler import emit_object, llvm, optimised
+from contract.backends.locking import lock
 from contract.backends.target import UNITS, Target, VectorUnit
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 """This only decides how finely work is cut. XLA's pool decides how many threads run it."""
+_COMPILING_THREADS = 4
+"""One thread prepares modules about as fast as this many generate their code."""
+
+if hasattr(os, "register_at_fork"):
+    # A child would never get a lock that another thread held, so a fork waits for the compiler.
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 
 def from_libc(*names: str) -> dict[str, int]:
@@ -31,8 +41,11 @@ def _features() -> Any:
 
 
 def unit_for(target: Target) -> VectorUnit:
-    if target.unit:
-        return target.unit
+    return target.unit or _own_unit()
+
+
+@functools.cache
+def _own_unit() -> VectorUnit:
     has = _features().get
     suffix = "-fma" if has("sse4a") and has("fma") else ""  # Only AMD has sse4a.
     if has("avx512bw"):
@@ -48,8 +61,6 @@ def _new_machine() -> Any:
     return target.create_target_machine(cpu=cpu, features=_features().flatten(), opt=2, jit=True)
 
 
-_compiler = once(_new_machine)
-"""A target machine grows large once it has generated code, so this one generates it all."""
 _engines: list[Any] = []  # Compiled programs hold bare addresses, so code is never unloaded.
 
 
@@ -63,10 +74,22 @@ def description() -> str:
     return repr((llvmlite.__version__, binding.llvm_version_info, *cpu))
 
 
-def machine_code(text: str) -> bytes:
-    """Compile a module for this host, into an object file."""
-    with lock:
-        return bytes(_compiler().emit_object(optimised(text, _compiler(), lightly=True)))
+def machine_code(texts: Sequence[str]) -> list[bytes]:
+    """Compile each module for this host, into an object file.
+
+    This thread parses and optimises them, the longest first. Most of the time goes to generating
+    code, which other threads do meanwhile.
+    """
+    results: dict[str, Callable[[], bytes]] = {}
+    with lock, ThreadPoolExecutor(min(THREADS, _COMPILING_THREADS)) as pool:
+        for text in sorted(texts, key=len, reverse=True):
+            machine = _new_machine()
+            emit = functools.partial(emit_object, optimised(text, machine, lightly=True), machine)
+            results[text] = emit
+            if len(texts) > 1:
+                with contextlib.suppress(RuntimeError):  # No thread may start once Python exits.
+                    results[text] = pool.submit(emit).result
+        return [results[text]() for text in texts]
 
 
 def link(code: bytes, entry: str, symbols: Mapping[str, int]) -> int:

@@ -199,6 +199,8 @@ class Function:
         self.args = [Value(self, f"%arg{i}", I64) for i in range(arity)]
         self.declarations: dict[str, str] = {}
         self.subroutines: dict[str, Function] = {}
+        self.companions: list[Function] = []
+        """The functions that are defined in the same module."""
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._count = 0
@@ -326,6 +328,7 @@ class Function:
 
 
 def module_text(functions: Sequence[Function]) -> str:
+    functions = [each for function in functions for each in (*function.companions, function)]
     defined = {function.name for function in functions}
     declarations = {name: text for f in functions for name, text in f.declarations.items()}
     external = [text for name, text in declarations.items() if name not in defined]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 from contract.backends.locking import once
@@ -39,3 +40,24 @@ def optimised(text: str, machine: Any, *, lightly: bool = False) -> Any:
         manager = passes.getModulePassManager()
     manager.run(module, passes)
     return module
+
+
+def emit_object(module: Any, machine: Any) -> bytes:
+    """Like `machine.emit_object(module)`, but threads may do this side by side.
+
+    llvmlite puts one lock round all of LLVM, which is safe without it as long as each thread has
+    its own context and its own machine.
+    """
+    from llvmlite.binding import ffi
+
+    unlocked = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    if unlocked is None:
+        return bytes(machine.emit_object(module))
+    with ffi.OutputString() as error:
+        if not (buffer := unlocked(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)

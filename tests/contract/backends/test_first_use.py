@@ -61,7 +61,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contract.backends.cpu import host
 
-count(host, "machine_code")
+count(host, "optimised")
 rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "x"), jax.P("x"))
 
 def work(i):
@@ -87,6 +87,7 @@ def test_a_kernel_keeps_little_memory(monkeypatch):
     script = """
 import mmap, semiring
 from contract.backends.cpu import host
+from contract.backends.cpu.runtime import modules, table
 
 def link(code, entry, *rest, link=host.link):
     entries.append(entry)
@@ -102,6 +103,7 @@ def resident_after(numbers):
         ring = semiring.Semiring("own", add=jnp.maximum, mul=mul, zero=-jnp.inf, one=0)
         # Only lowered, since XLA keeps over a megabyte for any program that it compiles.
         jax.jit(lambda a: contract.matmul(a, a, semiring=ring)).lower(np.ones((64, 64), "f"))
+        modules.load(table._waiting.values())
     return np.array([int(open("/proc/self/statm").read().split()[1]), entries.count("kernel")])
 
 entries, host.link = [], link

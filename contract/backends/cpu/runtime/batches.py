@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from contract.backends.cpu.host import THREADS
 from contract.backends.cpu.runtime import handler, loading
-from contract.backends.cpu.runtime.launch import Call, Launch, Recipe
+from contract.backends.cpu.runtime.launch import Call, Launch, Recipe, fallbacks
 from contract.backends.target import Kernels, Target
 from contract.ir.program import Buffer
 
@@ -35,4 +35,5 @@ def call_of(
     for each in *before, launch:
         numbers = range(len(recipes), len(recipes := recipes + each.recipes))
         steps.append(handler.encode_launch(each.tasks, numbers, views, each.words))
-    return Call(loading.ffi_target(recipes), handler.encode_call(steps, results, False), results)
+    name = loading.ffi_target(recipes, fallbacks([*before, launch]))
+    return Call(name, handler.encode_call(steps, results, False), results)

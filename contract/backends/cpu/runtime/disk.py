@@ -13,7 +13,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -31,23 +31,26 @@ _room: dict[Path, int] = {}
 """For each folder, the bytes that this process may write before it trims again."""
 
 
-def remembered(key: str | None, compute: Callable[[], bytes]) -> bytes:
-    """`compute()`, or what it gave in any process for the same key, which is a SHA-256 in hex."""
-    if key is None or (path := location()) is None:
-        return compute()
-    name = f"{key}.kernel"
-    with contextlib.suppress(OSError), _opened(path) as folder:
-        return _read(folder, name)
-    content = compute()
+def read(key: str | None) -> bytes | None:
+    """What any process wrote under this key, which is a SHA-256 in hexadecimal."""
+    if key and (path := location()):
+        with contextlib.suppress(OSError), _opened(path) as folder:
+            return _read(folder, f"{key}.kernel")
+    return None
+
+
+def write(key: str | None, content: bytes) -> None:
+    if not key or not (path := location()):
+        return
+    size = _CHECKSUM_BYTES + len(content)
     with contextlib.suppress(OSError):
         _create(path)
         with _opened(path) as folder:
-            _room[path] = _room.get(path, 0) - len(content) - _CHECKSUM_BYTES
+            _room[path] = _room.get(path, 0) - size
             if _room[path] < 0:
                 _room[path] = MAX_BYTES // _TRIMS_PER_FILL
-                _trim(folder, MAX_BYTES - _room[path] - len(content) - _CHECKSUM_BYTES)
-            _write(folder, name, content)
-    return content
+                _trim(folder, MAX_BYTES - _room[path] - size)
+            _write(folder, f"{key}.kernel", content)
 
 
 def location() -> Path | None:

@@ -21,19 +21,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from contract.backends.cpu.runtime import ffi
+from contract.backends.cpu.runtime import ffi, table
 from contract.backends.cpu.runtime.heap import HUGE_PAGE, prefer_huge_pages
-from contract.backends.cpu.runtime.launch import DECLINED, DONE
-from contract.backends.llvm.builder import I64, Function, Value, module_text
+from contract.backends.cpu.runtime.launch import DECLINED, DONE, OUT_OF_MEMORY
+from contract.backends.llvm.builder import I64, Function, Value
 from contract.backends.llvm.memory import Pointer, stack
 from contract.ir.program import Buffer
 
-RUN, TABLE = "semiring_run", "semiring_table"
+TABLE = "semiring_table"
 _LENGTH, _TASKS, _KERNELS, _VIEWS, _LAUNCH_HEADER = range(5)
 # A queue is on the heap and counts its holders, since a helper may start after the call is over.
 # Such a helper finds no task left, and reads nothing but the queue.
 _NEXT, _FINISHED, _HOLDERS, _FAILED, _COUNT, _LAUNCH, _TABLE, _QUEUE_HEADER = range(8)
-_MESSAGE = b"a semiring kernel could not allocate its packing buffers\0"
+_MESSAGE = b"a semiring kernel could not allocate its buffers, or could not be loaded\0"
 
 
 def encode_launch(
@@ -63,17 +63,22 @@ def repeated(words: np.ndarray, nbytes: Sequence[int]) -> np.ndarray:
     return words
 
 
-def runtime_text() -> str:
-    """The module with `run(frame, table of kernel addresses)`, which all handlers share."""
-    return module_text([_work(), _release(), _helper(), _spread(), _run()])
+def build_runtime() -> Function:
+    """`run(frame, table of kernels)`, which all handlers share."""
+    function = _run()
+    function.companions += _work(), _release(), _helper(), _spread()
+    return function
 
 
-def handler_text() -> str:
-    """A module whose `handler(frame)` calls `run` with the table that is linked as `TABLE`."""
+def build_handler() -> Function:
+    """`handler(frame)` runs a call with the table that it is linked with, as `TABLE`."""
     function = Function("handler", 1)
-    table = function.emit(f"ptrtoint i64* @{TABLE} to i64", I64)
-    function.leave(function.call(RUN, [*function.args, table]))
-    return f"@{TABLE} = external global i64\n{module_text([function])}"
+    _answer_metadata(function, *function.args)
+    function.declarations[TABLE] = f"@{TABLE} = external global i64"
+    kernels = function.emit(f"ptrtoint i64* @{TABLE} to i64", I64)
+    run = Pointer.to(kernels)[table.RUN]
+    function.leave(function.call_address(run, [*function.args, kernels]))
+    return function
 
 
 def _work() -> Function:
@@ -86,9 +91,12 @@ def _work() -> Function:
         words = launch + _LAUNCH_HEADER + launch[_KERNELS] + launch[_VIEWS] * 3
         status, tried = function.variable(DECLINED), function.variable(0)
         with function.repeat(lambda: status.get().equals(DECLINED)):
-            kernel = Pointer.to(queue[_TABLE])[launch[tried.get() + _LAUNCH_HEADER]]
-            arguments = [(queue + _QUEUE_HEADER).address, words.address, task.get()]
-            status.set(function.call_address(kernel, arguments))
+            number = launch[tried.get() + _LAUNCH_HEADER]
+            kernel = table.kernel_at(Pointer.to(queue[_TABLE]), number)
+            status.set(OUT_OF_MEMORY)
+            with function.when(kernel.differs(0)):
+                arguments = [(queue + _QUEUE_HEADER).address, words.address, task.get()]
+                status.set(function.call_address(kernel, arguments))
             tried.set(tried.get() + 1)
         with function.when(status.get().differs(DONE)):
             (queue + _FAILED).fetch_add(1)
@@ -137,9 +145,8 @@ def _spread() -> Function:
 
 
 def _run() -> Function:
-    function = Function(RUN, 2)
-    frame, table = function.args
-    _answer_metadata(function, frame)
+    function = Function("run", 2)
+    frame, kernels = function.args
     attribute = Pointer.to(ffi.field(frame, "CallFrame.attrs.attrs")[0])[0]
     words = Pointer.to(ffi.field(attribute, "Array.data")[0])
     arity = ffi.field(frame, "CallFrame.args.size")[0]
@@ -166,7 +173,8 @@ def _run() -> Function:
                 otherwise()
                 queue = Pointer.to(address)
                 queue[_NEXT], queue[_FINISHED], queue[_HOLDERS], queue[_FAILED] = 0, 0, 1, 0
-                queue[_COUNT], queue[_LAUNCH], queue[_TABLE] = launch[_TASKS], launch.address, table
+                queue[_COUNT], queue[_LAUNCH] = launch[_TASKS], launch.address
+                queue[_TABLE] = kernels
                 with function.loop(0, launch[_VIEWS]) as i:
                     view = launch + _LAUNCH_HEADER + launch[_KERNELS] + i * 3
                     buffers = (view[0] < arity).select(arguments, results - arity * 8)

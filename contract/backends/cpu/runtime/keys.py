@@ -1,31 +1,121 @@
-"""Keys for the cache on disk. Each covers all that its entry depends on."""
+"""Keys for the cache on disk. Each covers all that its entry depends on.
+
+There are two kinds of entry. The text of a kernel is kept under its recipe and our source, which
+saves writing it. Machine code is kept under its text and the host, which saves compiling it.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import hashlib
+import os
+import sys
+import time
+import types
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
 
 from contract.backends.cpu import host
+from contract.backends.cpu.runtime.launch import Recipe
 from contract.backends.llvm import compiler
+from semiring.expression import Node
+
+_PACKAGES = "contract", "semiring"
+_SCALARS = (type(None), bool, int, float, str, bytes)
+_IMPORT_SECONDS = 5
+"""At most this long passes between the import of our first module and that of this one."""
 
 
 def digest(*texts: str) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
-def _of_sources(paths: Iterable[Path]) -> str | None:
-    """A hash of these files, or None if they cannot be read, as in a frozen application."""
+def _of_files(paths: Iterable[str]) -> str | None:
+    """A hash of these files, or None if there are none to read, as in a frozen application."""
+    hashes = []
     try:
-        return digest(*(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths))
+        for path in paths:
+            with open(path, "rb", buffering=0) as file:
+                hashes.append(hashlib.sha256(file.read()).hexdigest())
     except OSError:
         return None
+    return digest(*hashes) if hashes else None
 
 
-# This is read at import, since an upgrade may replace the files under a running process.
-_COMPILER = _of_sources(Path(module.__file__ or "") for module in (compiler, host))
+# The source is read at import, since an upgrade may replace it under a running process.
+_IMPORTED = time.time() - _IMPORT_SECONDS
+_FILES = sorted(
+    os.path.join(folder, name)
+    for package in _PACKAGES
+    for folder, _, names in os.walk(sys.modules[package].__path__[0])
+    for name in names
+    if name.endswith(".py")
+)
+_SOURCE = _of_files(_FILES)
+_COMPILER = _of_files(module.__file__ or "" for module in (compiler, host))
 
 
-def of_machine_code(text: str) -> str | None:
+def source_is_unchanged() -> bool:
+    """False if the code that runs may not be the source in the keys, as after a reload."""
+    try:
+        return all(os.stat(path).st_ctime < _IMPORTED for path in _FILES)
+    except OSError:
+        return False
+
+
+def of_machine_code(text_digest: str) -> str | None:
     """The key of a module's machine code. Its text has all the arithmetic, and no address."""
-    return _COMPILER and digest("machine code", _COMPILER, host.description(), text)
+    return _COMPILER and digest("machine code", _COMPILER, host.description(), text_digest)
+
+
+def of_text(recipe: Recipe) -> str | None:
+    """The key of a kernel's text, or None if the recipe means nothing to another process."""
+    try:
+        spelling = repr(_spelled(recipe))
+    except _NotPlainError:
+        return None
+    libraries = repr((sys.version, np.__version__, jax.__version__, jax.enable_x64.value))
+    return _SOURCE and digest("text", _SOURCE, libraries, host.description(), spelling)
+
+
+class _NotPlainError(Exception):
+    """A value is not plain data: it may hold a user's function, or be known by its identity."""
+
+
+def _spelled(value: Any) -> Any:
+    """Nested lists of scalars, which differ for any two values that a builder could tell apart."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Node):
+        return ["node", value.digest]
+    if isinstance(value, np.dtype):
+        return ["dtype", value.name]
+    if isinstance(value, np.generic):
+        return ["number", value.dtype.name, value.tobytes()]
+    if type(value) is tuple:
+        return ["tuple", *map(_spelled, value)]
+    if isinstance(value, type | types.FunctionType):
+        return ["name", _name(value)]
+    kind = _name(type(value))
+    if isinstance(value, enum.Enum):
+        return [kind, value.name]
+    if isinstance(value, tuple):
+        return [kind, *map(_spelled, value)]
+    if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
+        return [kind, *(_spelled(getattr(value, each.name)) for each in dataclasses.fields(value))]
+    raise _NotPlainError
+
+
+def _name(definition: Any) -> str:
+    """The full name of a function or a class of ours. One made inside a function has none."""
+    module, name = str(definition.__module__), definition.__qualname__
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if module.partition(".")[0] not in _PACKAGES or found is not definition:
+        raise _NotPlainError
+    return f"{module}.{name}"

@@ -7,7 +7,7 @@ int64 numbers that carry all the shapes and strides, so one kernel serves every 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,10 @@ DONE, DECLINED, OUT_OF_MEMORY = range(3)
 
 
 class Recipe(NamedTuple):
-    """`build(*arguments)` generates a kernel. Equal recipes share their machine code."""
+    """`build(*arguments)` generates a kernel, and must depend on nothing but its arguments.
+
+    Equal recipes share their machine code, even between processes.
+    """
 
     build: Callable[..., Function]
     arguments: tuple[Any, ...]
@@ -35,6 +38,12 @@ class Launch(NamedTuple):
     recipes: tuple[Recipe, ...]
     tasks: int
     words: list[int]
+
+
+def fallbacks(launches: Sequence[Launch]) -> frozenset[Recipe]:
+    """The recipes that no launch tries first. Most data never needs them."""
+    later = frozenset(recipe for launch in launches for recipe in launch.recipes[1:])
+    return later and later - {launch.recipes[0] for launch in launches}
 
 
 class Call(NamedTuple):

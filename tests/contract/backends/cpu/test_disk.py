@@ -24,10 +24,11 @@ def key(name):
 
 
 def hits(name="a", content=CONTENT):
-    """Ask for an entry, check the answer, and tell if it came from the cache."""
-    computed = []
-    assert disk.remembered(key(name), lambda: computed.append(name) or content) == content
-    return not computed
+    """True if the entry is there, with this content. A missing one is written."""
+    if (found := disk.read(key(name))) is None:
+        disk.write(key(name), content)
+    assert found in (None, content)
+    return found is not None
 
 
 def refuse(number):

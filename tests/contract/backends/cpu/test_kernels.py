@@ -103,7 +103,8 @@ def test_the_neon_code_compiles():
         assert re.search(
             r"fadd\s+v\d+\.4s", machine.emit_assembly(compiler.optimised(text, machine))
         )
-    assert "malloc" in machine.emit_assembly(compiler.optimised(handler.runtime_text(), machine))
+    runtime = module_text([handler.build_runtime()])
+    assert "malloc" in machine.emit_assembly(compiler.optimised(runtime, machine))
 
 
 def guarded(shape, dtype, at_end):
@@ -132,7 +133,7 @@ def run_guarded(program, operands, unit, at_end):
         )
         words = guarded(len(launch.words), np.int64, at_end)
         words[:] = launch.words
-        kernel = signature(loading._kernel(launch.recipes[0])[1])
+        kernel = signature(loading.kernel_address(launch.recipes[0]))
         for task in range(launch.tasks):
             assert kernel(views.ctypes.data, words.ctypes.data, task) == DONE
     return buffers[program.results[0]]

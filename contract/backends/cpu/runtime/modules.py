@@ -1,0 +1,101 @@
+"""Modules of generated code, which go from a recipe to text, and from text to an address.
+
+Both steps look in the cache on disk first. Only the first may call JAX.
+"""
+
+from __future__ import annotations
+
+import base64
+import functools
+import json
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from contract.backends.cpu import host
+from contract.backends.cpu.runtime import disk, keys
+from contract.backends.cpu.runtime.launch import Recipe
+from contract.backends.llvm.builder import Function, module_text
+from contract.backends.locking import lock
+
+_LIBC = ("malloc", "free", "madvise", "sched_yield")
+
+
+class Text(NamedTuple):
+    """A module's text. It is compressed, since one that is never needed waits for ever."""
+
+    entry: str
+    digest: str
+    compressed: str
+
+    @staticmethod
+    def of(function: Function) -> Text:
+        text = module_text([function])
+        compressed = base64.b64encode(zlib.compress(text.encode(), level=1)).decode()
+        return Text(function.name, keys.digest(text), compressed)
+
+    def read(self) -> str:
+        return zlib.decompress(base64.b64decode(self.compressed)).decode()
+
+
+@dataclass(eq=False)
+class Module:
+    digest: str
+    """A hash of its text, and of the text of its subroutines."""
+    text: Text
+    subroutines: tuple[Module, ...]
+    address: int = 0
+    """That of its entry, once it is loaded."""
+
+
+_modules: dict[str, Module] = {}
+"""All modules by digest, since none is unloaded. Only bounded caches hold recipes."""
+
+
+@functools.lru_cache(maxsize=512)
+def module_for(recipe: Recipe) -> Module:
+    text, *subroutines = _texts(recipe)
+    return _interned(text, tuple(_interned(each, ()) for each in subroutines))
+
+
+def _texts(recipe: Recipe) -> list[Text]:
+    """The text of the recipe's function, and then that of each subroutine."""
+    key = keys.of_text(recipe)
+    if (stored := disk.read(key)) is not None:
+        return [Text(*fields) for fields in json.loads(stored)]
+    function = recipe.build(*recipe.arguments)
+    texts = [Text.of(each) for each in (function, *function.subroutines.values())]
+    if key and keys.source_is_unchanged():
+        disk.write(key, json.dumps(texts).encode())
+    return texts
+
+
+def _interned(text: Text, subroutines: tuple[Module, ...]) -> Module:
+    digest = keys.digest(text.digest, *(each.digest for each in subroutines))
+    return _modules.setdefault(digest, Module(digest, text, subroutines))
+
+
+def load(modules: Iterable[Module]) -> None:
+    """Give these modules their addresses. Those not on disk are compiled side by side."""
+    every = dict.fromkeys(each for module in modules for each in (*module.subroutines, module))
+    with lock:
+        missing = [module for module in every if not module.address]
+        for module, code in zip(missing, machine_code([module.text for module in missing])):
+            symbols = {each.text.entry: each.address for each in module.subroutines}
+            module.address = host.link(code, module.text.entry, libc() | symbols)
+            module.text = module.text._replace(compressed="")
+
+
+def machine_code(texts: list[Text]) -> list[bytes]:
+    found = {text: disk.read(keys.of_machine_code(text.digest)) for text in texts}
+    missing = [text for text, code in found.items() if code is None]
+    compiled = dict(zip(missing, host.machine_code([text.read() for text in missing])))
+    for text, code in compiled.items():
+        disk.write(keys.of_machine_code(text.digest), code)
+    return [found[text] or compiled[text] for text in texts]
+
+
+@functools.cache
+def libc() -> dict[str, int]:
+    return host.from_libc(*_LIBC)

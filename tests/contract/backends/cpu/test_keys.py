@@ -1,0 +1,61 @@
+"""Recipes that could give other code have other keys, and those with unknown parts have none."""
+
+import dataclasses
+import os
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import semiring
+from contract.backends.cpu.products import across, along
+from contract.backends.cpu.runtime import keys
+from contract.backends.cpu.runtime.launch import Recipe
+from contract.backends.llvm.roles import Role
+from contract.backends.target import UNITS
+from contract.ir.program import Buffer
+from semiring.algebra import specialise
+from semiring.expression import trace
+
+F32, F64 = np.dtype("float32"), np.dtype("float64")
+
+
+def key(*arguments, build=across.build):
+    return keys.of_text(Recipe(build, arguments))
+
+
+def values():
+    functions = lambda x: x + 1, lambda x: x + 2, lambda x: x * 0.0, lambda x: x * -0.0, jnp.exp
+    return [
+        *(None, 0, 0.0, -0.0, False, "0", b"0", np.int32(0), np.float32(0), F32, F64, "float32"),
+        *((), ((),), (1, 2), ((1,), 2), ((1, 2),), ((), F32), Buffer((), F32), *Role),
+        *(*UNITS.values(), dataclasses.replace(UNITS["avx2"], widest_tile=2)),
+        *(trace(function, [F32]) for function in functions),
+    ]
+
+
+def test_keys_are_equal_just_for_the_same_values():
+    found = list(map(key, values()))
+    assert found == list(map(key, values()))
+    found += [key(None, build=along.build)]
+    with jax.enable_x64():
+        found += [key(None)]
+    assert None not in found and len(set(found)) == len(found)
+
+
+def test_what_is_not_plain_data_of_ours_has_no_key():
+    own = dataclasses.make_dataclass("Own", [], frozen=True)
+    algebra = specialise(semiring.get("max_plus"), (F32,))[0]
+    for value in algebra, own(), object(), key, lambda: 0, np.zeros(2), [1], {1: 2}:
+        assert key((1, value)) is None
+
+
+def test_a_source_file_that_changes_after_the_import_is_noticed(tmp_path, monkeypatch):
+    (path := tmp_path / "module.py").write_text("")
+    monkeypatch.setattr(keys, "_FILES", [path])
+    monkeypatch.setattr(keys, "_IMPORTED", time.time() + 60)
+    assert keys.source_is_unchanged()
+    monkeypatch.setattr(keys, "_IMPORTED", time.time() - 60)
+    os.utime(path, (0, 0))
+    assert not keys.source_is_unchanged()

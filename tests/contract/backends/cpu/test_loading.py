@@ -1,0 +1,163 @@
+"""What a new process compiles, and when. None of that ever changes a value."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[4]
+PRELUDE = """
+import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_num_cpu_devices", 2)
+import contract, semiring
+from contract.backends.cpu import host
+from contract.backends.cpu.runtime import keys, modules
+
+keys._IMPORTED += keys._IMPORT_SECONDS  # The source may have been checked out a moment ago.
+compiled, written = [], []
+host.optimised = lambda x, *y, real=host.optimised, **z: compiled.append(x) or real(x, *y, **z)
+modules.module_text = lambda x, real=modules.module_text: written.append(x[0].name) or real(x)
+
+a = np.random.default_rng(0).random((160, 160), np.float32)
+spoilt = np.where(a > 0.999, np.float32("nan"), a)
+
+def square(x, ring="max_plus"):
+    return contract.matmul(x, x, semiring=ring)
+
+def check(got, x, mul=np.add):
+    np.testing.assert_array_equal(got, mul(x[:, :, None], x).max(1))
+"""
+COUNTS = "\nprint([len(compiled), written.count('kernel')])"
+
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEMIRING_CACHE_DIR", str(tmp_path))
+    return tmp_path / "semiring-kernels"
+
+
+def start(script, root=ROOT):
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", PRELUDE + script + COUNTS]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=root, text=True, **pipes)
+
+
+def finish(process):
+    """The lines that it printed. One of them has the modules compiled and the kernels written."""
+    try:
+        output, errors = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0 and "Traceback" not in errors, errors
+    return output.splitlines()
+
+
+def counts(script, root=ROOT):
+    return json.loads(finish(start(script, root))[-1])
+
+
+def test_processes_fill_one_cache_and_the_next_compiles_only_what_is_damaged(folder):
+    script = "check(square(a), a); check(square(spoilt), spoilt)"
+    for process in [start(script), start(script)]:
+        finish(process)
+    assert counts(script) == [0, 0]
+    for path in folder.iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    assert min(counts(script)) >= 2
+
+
+def test_no_kernel_is_taken_for_another_constant_cpu_or_source(tmp_path):
+    script = """
+ring = semiring.Semiring(
+    "own", add=jnp.maximum, mul=lambda x, y: jnp.minimum(x + y, {0}), zero=-jnp.inf, one=0
+)
+check(square(a, ring), a, lambda x, y: np.minimum(x + y, np.float32({0})))
+"""
+    copy = tmp_path / "copy"
+    for package in "contract", "semiring":
+        shutil.copytree(ROOT / package, copy / package)
+    everything, _ = counts(script.format(1.5), copy)
+    assert 0 < counts(script.format(1.25), copy)[0] < everything
+    other_cpu = "host.llvm().get_host_cpu_name = lambda: 'generic'"
+    assert counts(other_cpu + script.format(1.5), copy)[0] == everything
+    source = copy / "contract/backends/llvm/builder.py"
+    source.write_text(source.read_text().replace("%v", "%w"))
+    assert counts(script.format(1.5), copy)[0] == everything
+
+
+def test_a_fallback_is_compiled_once_and_only_when_data_needs_it(monkeypatch):
+    monkeypatch.setenv("SEMIRING_CACHE_DIR", "off")
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+
+batch = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "x"), jax.P("x"))
+run = jax.jit(lambda xs: jax.lax.map(square, xs.swapaxes(0, 1)))
+stacked = lambda x: jax.device_put(np.broadcast_to(x, (2, 3, *x.shape)), batch)
+check(run(stacked(a))[2, 1], a)
+before = len(compiled)
+with ThreadPoolExecutor(3) as pool:
+    for result in pool.map(run, [stacked(spoilt)] * 3):
+        check(result[2, 1], spoilt)
+assert len(compiled) == before + 1
+"""
+    counts(script)
+
+
+def test_a_fallback_that_cannot_be_loaded_is_an_error_and_is_tried_again():
+    script = """
+import sys
+square(a).block_until_ready()
+link, host.link, sys.unraisablehook = host.link, None, lambda _: None
+try:
+    square(spoilt).block_until_ready()
+except (jax.errors.JaxRuntimeError, ValueError) as error:
+    print(error)
+host.link = link
+check(square(spoilt), spoilt)
+"""
+    assert "could not be loaded" in finish(start(script))[0]
+
+
+@pytest.mark.parametrize("delay", [0, 300])
+def test_a_process_may_exit_while_a_computation_needs_a_fallback(delay):
+    script = f"""
+late = lambda x: jax.lax.fori_loop(0, {delay}, lambda _, y: jnp.tanh(y @ a), a)
+result = jax.jit(lambda x: square(x + 0 * late(x)))(spoilt)
+"""
+    counts(script)
+
+
+def test_kernels_load_in_a_handler_at_exit():
+    handler = "lambda: print(check(square(spoilt), spoilt), square(a, 'min_plus').shape)"
+    command = [sys.executable, "-c", f"import atexit; atexit.register({handler})" + PRELUDE]
+    command[-1] += "square(a).block_until_ready()"
+    done = subprocess.run(command, cwd=ROOT, text=True, capture_output=True, timeout=300)
+    assert done.stdout == "None (160, 160)\n", done.stderr
+
+
+def test_a_child_that_is_forked_while_another_thread_compiles_can_compile():
+    script = """
+import os, signal, threading, time, warnings
+from contract.backends.cpu.runtime import guard, loading
+from contract.backends.cpu.runtime.launch import Recipe
+
+def slowly(*arguments, real=host.link):
+    is_compiling.set()
+    time.sleep(0.2)
+    return real(*arguments)
+
+is_compiling, host.link = threading.Event(), slowly
+threading.Thread(target=loading.kernel_address, args=[Recipe(guard._build, (0,))]).start()
+is_compiling.wait()
+warnings.simplefilter("ignore")
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(not loading.kernel_address(Recipe(guard._build, (1,))))
+assert os.waitpid(child, 0)[1] == 0
+"""
+    counts(script)
