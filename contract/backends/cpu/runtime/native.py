@@ -36,6 +36,6 @@ class Native:
     @functools.cached_property
     def _entry(self) -> Callable[[int, bytes], int] | None:
         try:
-            return _ENTRY(loading._kernel(Recipe(Module, self._methods)).address)
+            return _ENTRY(loading.kernel_address(Recipe(Module, self._methods)))
         except Exception:  # A host that cannot load code is told so when it needs a kernel.
             return None
