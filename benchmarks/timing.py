@@ -17,6 +17,8 @@ _SECONDS_PER_CASE = 1.0
 _SECONDS_PER_TURN = 0.02
 _LONG_TURN = 0.2
 _LOSS = 0.9
+SAME_VALUES = "same values"
+"""A peer whose name ends so gives our values on any input, NaN and infinities included."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ def report(cases: Iterable[Case]) -> None:
         print(f"| {case.name} | {duration(ours)}{rate} | {'; '.join(cells)} |", flush=True)
         if others:
             ratios["the fastest peer"].append(min(others) / ours)
+        if fair := [x for name, x in zip(case.peers, others) if name.endswith(SAME_VALUES)]:
+            ratios[f"the fastest with the {SAME_VALUES}"].append(min(fair) / ours)
         for name, seconds in zip(case.peers, others):
             ratios[name].append(seconds / ours)
     print()

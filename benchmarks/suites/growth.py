@@ -1,37 +1,71 @@
 """Each feature on a job ten times its usual one, beside ten of the usual job."""
 
+import ctypes
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import contract
 import semiring
-from benchmarks import broadcast
+from benchmarks import broadcast, features
 from benchmarks.timing import Case
 
 _Shapes = Callable[[float], list[tuple[float, ...]]]
+_TERMS, _WIDTH = 10_000_000, 25
+"""The usual job of a feature."""
+
+
+def _resident(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", status)[0])
+
+
+def _peak_bytes(compiled: Any, operands: list[jax.Array]) -> int:
+    """The operands, and the rise of resident memory in a first call: XLA's and the kernels' own.
+
+    Outside Linux with glibc it is XLA's count, which leaves out what kernels allocate.
+    """
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # Otherwise the call could reuse memory that is resident.
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    except (OSError, AttributeError):
+        use = compiled.memory_analysis()
+        return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+    before = _resident("VmRSS")
+    jax.block_until_ready(compiled(*operands))
+    return sum(x.nbytes for x in operands) + _resident("VmHWM") - before
 
 
 def _case(name: str, function: Callable[..., Any], shapes: _Shapes) -> Case:
     """`shapes` takes the scale of the job, which is 1 or 10."""
-    random, calls, held = np.random.default_rng(0), [], []
-    for scale in 1, 10:
-        sizes = [tuple(map(round, shape)) for shape in shapes(scale)]
-        operands = [jnp.asarray(random.random(shape, np.float32)) for shape in sizes]
+    sizes = ([tuple(map(round, shape)) for shape in shapes(scale)] for scale in (1, 10))
+    return _compared(name, [(function, features.operands(each)) for each in sizes])
+
+
+def _feature(feature: str, name: str, way: str) -> Case:
+    jobs = (features.FEATURES[feature].job(name, _TERMS * scale, _WIDTH) for scale in (1, 10))
+    transform = broadcast.gradient if way == "gradient" else lambda function: function
+    calls = [(transform(job.ours), features.operands(job.shapes)) for job in jobs]
+    return _compared(f"{feature}, {name}, {way}", calls)
+
+
+def _compared(name: str, jobs: list[tuple[Callable[..., Any], list[jax.Array]]]) -> Case:
+    calls, held = [], []
+    for function, operands in jobs:
         compiled = jax.jit(function).lower(*operands).compile()
         calls.append(partial(compiled, *operands))
-        use = compiled.memory_analysis()
-        held.append(use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes)
+        held.append(_peak_bytes(compiled, jax.block_until_ready(operands)))
 
     def ten_times() -> None:
         for _ in range(10):
             jax.block_until_ready(calls[0]())
 
-    memory = f"memory {held[1] / held[0]:.1f} times one's"
+    memory = f"memory {held[1] / 1e6:.0f} MB, {held[1] / held[0]:.1f} times one's"
     return Case(name, calls[1], {"ten usual jobs": ten_times}, note=lambda: memory)
 
 
@@ -86,3 +120,4 @@ def cases() -> Iterator[Case]:
         "network marginals": _ring(contract.marginals, "log"),
     }.items():
         yield _case(label, function, lambda scale: [(20 * scale, 100, 100)])
+    yield from (_feature(*kind) for kind in features.every() if kind[-1] != "eager")

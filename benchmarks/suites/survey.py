@@ -1,19 +1,19 @@
-"""Equations, sizes and dtypes drawn at random, each beside the jitted broadcast form."""
+"""Equations, features, sizes and dtypes drawn at random, each beside jitted plain JAX."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial, reduce
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import contract
-from benchmarks import broadcast
+from benchmarks import broadcast, features
+from benchmarks.broadcast import Function
 from benchmarks.timing import Case
 
-_CASES = 150
+_EINSUMS, _FEATURES = 150, 50
 _EQUATIONS = [
     *("ij,jk->ik", "ji,jk->ik", "ij,kj->ik", "ij,jk->ki", "ijl,jlk->ik", "bij,jk->bik"),
     *("bij,bjk->bik", "ijb,jkb->ikb", "bj,bjk->bk", "bij,bj->bi", "ijk,jk->i", "ijk,j->ik"),
@@ -26,10 +26,10 @@ _KINDS = [
 ]
 
 
-def _plain(equation: str, name: str, sizes: dict[str, int]) -> Callable[..., Any]:
+def _plain(equation: str, form: Function, sizes: dict[str, int]) -> Function:
     """The terms are laid out like the first operand if it has every label."""
     left, output = equation.split("->")
-    inputs, (total, multiply) = left.split(","), broadcast.FORMS[name]
+    inputs = left.split(",")
     order = list(inputs[0] if len(inputs[0]) == len(sizes) else dict.fromkeys([*output, *sizes]))
 
     def aligned(x: jax.Array, labels: str) -> jax.Array:
@@ -37,16 +37,15 @@ def _plain(equation: str, name: str, sizes: dict[str, int]) -> Callable[..., Any
         return x.reshape([sizes[label] if label in labels else 1 for label in order])
 
     def run(*operands: jax.Array) -> jax.Array:
-        terms = reduce(multiply, map(aligned, operands, inputs))
         summed = tuple(axis for axis, label in enumerate(order) if label not in output)
         kept = [label for label in order if label in output]
-        result = total(terms, axis=summed) if summed else terms
+        result = form(list(map(aligned, operands, inputs)), summed)
         return result.transpose([kept.index(label) for label in output])
 
     return run
 
 
-def _case(random: np.random.Generator) -> Case:
+def _einsum(random: np.random.Generator) -> Case:
     equation = _EQUATIONS[random.integers(len(_EQUATIONS))]
     name, dtype = _KINDS[random.integers(len(_KINDS))]
     sizes: dict[str, int] = {}
@@ -54,14 +53,19 @@ def _case(random: np.random.Generator) -> Case:
         sizes = {label: int(2 ** random.uniform(2, 12)) for label in sorted({*equation} - {*",->"})}
     shapes = [tuple(map(sizes.__getitem__, each)) for each in equation.split("->")[0].split(",")]
     operands = [jnp.asarray(broadcast.operand(random, shape, dtype)) for shape in shapes]
-    functions = [partial(contract.einsum, equation, semiring=name), _plain(equation, name, sizes)]
-    title, check = f"{equation} {shapes}, {name} {dtype}", broadcast.assert_close
-    if dtype == "float32" and random.random() < 1 / 3:
-        ours, plain = (partial(jax.jit(broadcast.gradient(f)), *operands) for f in functions)
-        return Case(f"{title} gradient", ours, {"plain JAX": plain})
-    ours, plain = (partial(jax.jit(function), *operands) for function in functions)
-    return Case(title, ours, {"plain JAX": plain}, check)
+    gradient = dtype == "float32" and random.random() < 1 / 3
+    forms = broadcast.peers(name, dtype, differentiable=gradient)
+    peers = {label: _plain(equation, form, sizes) for label, form in forms.items()}
+    ours = partial(contract.einsum, equation, semiring=name)
+    return broadcast.case(f"{equation} {shapes}, {name} {dtype}", ours, peers, operands, gradient)
+
+
+def _feature(random: np.random.Generator) -> Case:
+    kinds = list(features.every())
+    terms, width = int(10 ** random.uniform(3.5, 7)), int(2 ** random.uniform(1, 6))
+    return features.case(*kinds[random.integers(len(kinds))], terms, width)
 
 
 def cases() -> Iterator[Case]:
-    return (_case(np.random.default_rng([7, number])) for number in range(_CASES))
+    yield from (_einsum(np.random.default_rng([7, number])) for number in range(_EINSUMS))
+    yield from (_feature(np.random.default_rng([8, number])) for number in range(_FEATURES))

@@ -1,4 +1,4 @@
-"""Many shapes, dtypes, semirings and interfaces, beside the broadcast form and other peers."""
+"""Many shapes, dtypes, semirings, interfaces and features, beside plain JAX and other peers."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,7 +10,8 @@ import numpy as np
 import tropical_gemm
 
 import contract
-from benchmarks import broadcast
+from benchmarks import broadcast, features
+from benchmarks.broadcast import Function
 from benchmarks.timing import Case
 
 _STEMS = {"max_plus": "maxplus", "min_plus": "minplus", "max_times": "maxmul"}
@@ -34,6 +35,8 @@ _SHAPES = {
     "batches of 12": (3000, 12, 12, 12),
     "batches of 40": (300, 40, 40, 40),
 }
+_FEATURE_SIZES = (20_000, 9), (4_000_000, 25)
+"""The terms and the width of a small and of a large job."""
 
 
 def _operands(shape: str, dtype: str) -> tuple[np.ndarray, np.ndarray]:
@@ -43,9 +46,12 @@ def _operands(shape: str, dtype: str) -> tuple[np.ndarray, np.ndarray]:
     return broadcast.operand(random, a, dtype), broadcast.operand(random, b, dtype)
 
 
-def _broadcast(name: str) -> Callable[..., Any]:
-    reduce, multiply = broadcast.FORMS[name]
-    return lambda a, b: reduce(multiply(a[..., None], b[..., None, :, :]), axis=-2)
+def _broadcast(name: str, dtype: str = "float32", **options: bool) -> dict[str, Function]:
+    def product(form: Function, a: Any, b: Any) -> Any:
+        return form([a[..., None], b[..., None, :, :]], (a.ndim - 1,))
+
+    forms = broadcast.peers(name, dtype, **options)
+    return {label: partial(product, form) for label, form in forms.items()}
 
 
 def _other_peers(name: str, a: np.ndarray, b: np.ndarray) -> dict[str, Callable[[], Any]]:
@@ -74,18 +80,19 @@ def _other_gradients(name: str, a: np.ndarray, b: np.ndarray) -> dict[str, Calla
 
 def _jitted(shape: str, name: str, dtype: str = "float32", *, gradient: bool = False) -> Case:
     host = _operands(shape, dtype)
-    functions = [partial(contract.matmul, semiring=name), _broadcast(name)]
-    if gradient:
-        functions = list(map(broadcast.gradient, functions))
-    ours, plain = (partial(jax.jit(function), *map(jnp.asarray, host)) for function in functions)
-    peers = {"plain JAX": plain, **(_other_gradients if gradient else _other_peers)(name, *host)}
-    title = f"{shape}, {name} {dtype}" + " gradient" * gradient
-    return Case(title, ours, peers, None if gradient else broadcast.assert_close)
+    return broadcast.case(
+        f"{shape}, {name} {dtype}",
+        partial(contract.matmul, semiring=name),
+        _broadcast(name, dtype, differentiable=gradient),
+        list(map(jnp.asarray, host)),
+        gradient,
+        (_other_gradients if gradient else _other_peers)(name, *host),
+    )
 
 
 def _interfaces(shape: str) -> Iterator[Case]:
     host = _operands(shape, "float32")
-    plain = jax.jit(_broadcast("max_plus"))
+    forms = {label: jax.jit(form) for label, form in _broadcast("max_plus").items()}
     calls = {
         "einsum": lambda a, b: contract.einsum("ij,jk->ik", a, b, semiring="max_plus"),
         "matmul": lambda a, b: contract.matmul(a, b, semiring="max_plus"),
@@ -93,11 +100,11 @@ def _interfaces(shape: str) -> Iterator[Case]:
     }
     for kind, operands in ("NumPy", host), ("JAX", tuple(map(jnp.asarray, host))):
         for name, call in calls.items():
-            peers = {"plain JAX": partial(plain, *operands), **_other_peers("max_plus", *host)}
+            peers = {label: partial(form, *operands) for label, form in forms.items()}
             yield Case(
                 f"{shape}, eager {name} on {kind}",
                 partial(call, *operands),
-                peers,
+                peers | _other_peers("max_plus", *host),
                 broadcast.assert_close,
             )
 
@@ -105,19 +112,12 @@ def _interfaces(shape: str) -> Iterator[Case]:
 def _in_a_loop(states: int, name: str) -> Case:
     steps = jax.random.normal(jax.random.key(0), (2000, states, states))
 
-    def run(product: Callable[..., Any]) -> Callable[[], Any]:
-        loop = jax.jit(
-            lambda xs: jax.lax.scan(lambda v, m: (product(v, m), None), xs[0, :1], xs)[0]
-        )
-        return partial(loop, steps)
+    def scanned(product: Function, steps: Any) -> Any:
+        return jax.lax.scan(lambda v, m: (product(v, m), None), steps[0, :1], steps)[0]
 
-    peers = {"plain JAX": run(_broadcast(name))}
-    return Case(
-        f"scan of {states} states, {name}",
-        run(partial(contract.matmul, semiring=name)),
-        peers,
-        broadcast.assert_close,
-    )
+    peers = {label: partial(scanned, form) for label, form in _broadcast(name).items()}
+    ours = partial(scanned, partial(contract.matmul, semiring=name))
+    return broadcast.case(f"scan of {states} states, {name}", ours, peers, [steps])
 
 
 def cases() -> Iterator[Case]:
@@ -136,3 +136,5 @@ def cases() -> Iterator[Case]:
             yield from (_jitted(shape, "min_plus", dtype) for dtype in ("float64", "int64"))
     for shape in ("tiny", "medium"):
         yield from _interfaces(shape)
+    for size in _FEATURE_SIZES:
+        yield from (features.case(*kind, *size) for kind in features.every())
