@@ -115,7 +115,9 @@ def case(
     """Our function and its forms in JAX, all jitted, and any other peers as they are."""
 
     def call(function: Function) -> Callable[[], Any]:
-        return functools.partial(jax.jit(gradient(function) if is_gradient else function), *operands)
+        return functools.partial(
+            jax.jit(gradient(function) if is_gradient else function), *operands
+        )
 
     jitted = {label: call(form) for label, form in forms.items()}
     check = None if is_gradient else assert_close

@@ -46,7 +46,7 @@ def _filtered(weights: Any, lengths: Any) -> tuple[Any, Any]:
     return jnp.where(is_live, logs, 0).sum(0), jnp.concatenate([(first / mass)[None], states])
 
 
-def _scanned(weights: Any, lengths: Any) -> Any:
+def scanned(weights: Any, lengths: Any) -> Any:
     return _filtered(weights, lengths)[0]
 
 
@@ -74,7 +74,7 @@ def _close(ours: Any, theirs: Any) -> None:
 
 
 @partial(jax.jit, static_argnums=3)
-def _scanned_samples(key: Any, weights: Any, lengths: Any, count: int) -> Any:
+def scanned_samples(key: Any, weights: Any, lengths: Any, count: int) -> Any:
     """Forward filtering, and backward sampling by the inverse of each cumulative sum."""
     states, columns = _filtered(weights, lengths)[1], jnp.exp(weights[1]).T
 
@@ -128,7 +128,7 @@ def _same_values(ours: Any, theirs: Any) -> None:
 
 def _crf(size: int, batch: int = _BATCH, time: int = _TIME) -> Case:
     model, name = _model(size, batch, time), f"CRF, {size} states, batch {batch}, T = {time}"
-    return Case(name, _trained(_ours, *model), {"scan": _trained(_scanned, *model)}, _close)
+    return Case(name, _trained(_ours, *model), {"scan": _trained(scanned, *model)}, _close)
 
 
 def cases() -> Iterator[Case]:
@@ -136,7 +136,7 @@ def cases() -> Iterator[Case]:
     yield from (_crf(*sizes) for sizes in ((3, 1, 5000), (45, 1, 300), (300, 2, 50), (13, 700, 20)))
     for size in 20, 200:
         model = _model(size)
-        peers = {"scan": _trained(partial(_entropy_by_jvp, _scanned), *model)}
+        peers = {"scan": _trained(partial(_entropy_by_jvp, scanned), *model)}
         ours = _trained(partial(_entropy_by_jvp, _ours), *model)
         yield Case(f"entropy by jvp, {size} states", ours, peers, _close)
         ours = _trained(_entropy_by_expectation, *model)
@@ -146,7 +146,7 @@ def cases() -> Iterator[Case]:
         weights, lengths = _model(size)
         for count in 1, 16:
             draw = jax.jit(partial(sample_chain, shape=count))
-            peer = partial(_scanned_samples, key, weights, lengths, count)
+            peer = partial(scanned_samples, key, weights, lengths, count)
             ours = partial(draw, key, *weights, lengths=lengths)
             yield Case(f"samples, {count} each, {size} states", ours, {"scan": peer})
         best = jax.jit(partial(chain, semiring=top_k("max_plus", _BEST), return_path=True))

@@ -25,7 +25,7 @@ def _graphs(sizes):
             yield f"{kind} {n}", matrix, jax.device_put(contract.sparse(matrix))
 
 
-def _by_segments(name, values, x, a):
+def by_segments(name, values, x, a):
     over_rows = {"segment_ids": a.rows, "num_segments": a.shape[0], "indices_are_sorted": True}
     terms = (values + x[a.columns].T).T
     if name == "min_plus":
@@ -51,7 +51,7 @@ def _dense(a, *width):
 
 
 def products(sizes=SIZES, widths=((), (16,), (64,), (256,))) -> Iterator[Case]:
-    segments = jax.jit(functools.partial(_by_segments, "min_plus"))
+    segments = jax.jit(functools.partial(by_segments, "min_plus"))
     for title, matrix, a in _graphs(sizes):
         for width in (w for w in widths if matrix.nnz * np.prod(w) <= _MOST_TERMS):
             x = _dense(a, *width)
@@ -78,7 +78,7 @@ def gradients(sizes=SIZES, widths=(16, 64, 256)) -> Iterator[Case]:
         for width in (w for w in widths if matrix.nnz * w <= _MOST_TERMS):
             arguments = a.values, _dense(a, width), a, _dense(a, width)
             for name in "min_plus", "log":
-                both = [_with_gradients(f, name, *arguments) for f in (_ours, _by_segments)]
+                both = [_with_gradients(f, name, *arguments) for f in (_ours, by_segments)]
                 ours, theirs = (functools.partial(f, *arguments) for f in both)
                 used, peer = (f.memory_analysis().temp_size_in_bytes for f in both)
                 yield Case(

@@ -27,7 +27,7 @@ def _normal(*shapes: tuple[int, ...]) -> list[jax.Array]:
     return [jnp.asarray(random.standard_normal(shape, np.float32)) for shape in shapes]
 
 
-def _shifts(x: Any, size: int, fill: float) -> Iterator[tuple[tuple[int, int], Any]]:
+def shifts(x: Any, size: int, fill: float) -> Iterator[tuple[tuple[int, int], Any]]:
     """The shifted slices along the first two axes, with "same" padding."""
     widths = [((size - 1) // 2, size // 2)] * 2 + [(0, 0)] * (x.ndim - 2)
     padded = jnp.pad(x, widths, constant_values=fill)
@@ -47,7 +47,7 @@ def dilation(size: int, *shape: int) -> Case:
         return einsum(equation, windows(x, size, (0, 1), padding="same"), w, semiring="max_plus")
 
     def by_slices(x: Any, w: Any) -> Any:
-        return functools.reduce(jnp.maximum, (y + w[at] for at, y in _shifts(x, size, -np.inf)))
+        return functools.reduce(jnp.maximum, (y + w[at] for at, y in shifts(x, size, -np.inf)))
 
     peers = {
         "shifted slices": partial(jax.jit(by_slices), x, w),
