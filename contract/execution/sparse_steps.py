@@ -17,6 +17,7 @@ from contract.execution.edges import Edges
 from contract.execution.operations import Operations
 from contract.ir.edge_fold import EdgeFold, Side
 from contract.ir.program import Labels
+from contract.ir.reducers.edges import WinningEdge
 from contract.ir.reducers.selection import Selection
 from contract.operands.adjacency import Pattern
 from contract.primitives.edge_fold import run_edge_fold
@@ -108,16 +109,16 @@ class SparseStep:
             inputs = [(x, Side.EDGE) for x in terms]
         algebra, width = operations.algebra, self.extent(self.width)
         reducer = operations.reducer(1 + self.is_product, True)
-        reducer = Selection(algebra, 1 + self.is_product, indexed=True) if decodes else reducer
+        reducer = WinningEdge(Selection(algebra, 1 + self.is_product, indexed=True)) if decodes else reducer
         for value in operations.captured[: len(algebra.captured)]:
-            inputs.append((jnp.broadcast_to(value, (1, self.sizes[row], width)), Side.ROW))
+            inputs.append((jnp.asarray(value)[None], Side.ITEM))
         arrays, sides = zip(*inputs)
-        fold = EdgeFold(reducer, sides, Side.ROW, pattern.shape, width)
+        fold = EdgeFold.onto(Side.ROW, reducer, sides, pattern.shape, width)
         found = [x.reshape(shape) for x in run_edge_fold(fold, pattern, arrays, operations.target)]
         if not decodes:
             return tuple(found), {}
         return (found[0],), {
-            column: pattern.by_row.others.at[found[1]].get(mode="clip")
+            column: pattern.columns.at[found[1]].get(mode="clip")
         } if row != column else {}
 
     def _grouped(self, x: Any, labels: Labels, *groups: Labels) -> Any:

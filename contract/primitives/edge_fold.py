@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from contract.backends.cpu.runtime.launch import Call
 from contract.backends.cpu.sparse.entry import edge_fold_call
@@ -17,7 +18,9 @@ from contract.backends.target import Target
 from contract.backends.xla.edges import run_plain
 from contract.ir.edge_fold import EdgeFold, Side
 from contract.ir.program import Buffer
-from contract.ir.reducers.log_tangents import Exponential, normalised
+from contract.ir.reducers.base import Reducer
+from contract.ir.reducers.edges import CorrectedLogSum, WinningEdge
+from contract.ir.reducers.log_tangents import Exponential
 from contract.ir.reducers.logsum import LogSum
 from contract.ir.reducers.selection import INDEX, Selection, Winning
 from contract.ir.reducers.tangents import JointSum, TangentSum
@@ -45,14 +48,15 @@ class _OverEdges(ItemwiseRoutine, LinearRoutine):
     loops_over_batch = True
 
     def results(self, shapes: Shapes) -> list[Buffer]:
-        fold = self._by_rows[0]
-        shape = shapes[1][1:] if fold.output is Side.EDGE else (fold.shape[0], fold.width)
-        return [Buffer((count_items(shapes), *shape), dtype) for dtype in fold.reducer.results]
+        fold, items = self._by_rows[0], count_items(shapes)
+        own = {Side.EDGE: shapes[1][1:], Side.ROW: (fold.shape[0], fold.width)}
+        pairs = zip(fold.outputs, fold.reducer.results)
+        return [Buffer((items, *own[side]), dtype) for side, dtype in pairs]
 
     @property
     def _by_rows(self) -> tuple[EdgeFold, range]:
         """The fold with no output of the columns, and where its rows' adjacency then is."""
-        if self.fold.output is Side.COLUMN:
+        if Side.COLUMN in self.fold.outputs:
             return self.fold.transposed, range(_INDICES // 2, _INDICES)
         return self.fold, range(_INDICES // 2)
 
@@ -76,22 +80,20 @@ class _OverEdges(ItemwiseRoutine, LinearRoutine):
         return Pieces(number, piece, arguments, [output] * len(fold.reducer.results))
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        reducer, inputs = self.fold.reducer, self.fold.inputs
+        reducer, inputs, (side, *_), *_ = self.fold
         count = len(reducer.results)
-        if isinstance(reducer, Selection):
-            results = _, winners = self._with(replace(reducer, indexed=True), inputs)(*primals)
-            # A winner is known by its place among the rows' edges, which this gives for each edge.
-            places = jax.vmap(_inverse)(primals[2])
-            own = self._with(Winning(reducer, False), (*inputs, Side.EDGE, Side.ROW))
-            slope = own._tangent([*primals, places, winners], tangents)
-        elif isinstance(reducer, LogSum):
-            results = value, peak, inverse = self._with(replace(reducer, detailed=True), inputs)(
-                *primals
-            )
-            own = self._with(Exponential(reducer), (*inputs, Side.ROW))
-            slope = normalised(value, inverse, own._tangent([*primals, peak], tangents))
-        elif isinstance(reducer, JointSum) and reducer.has_jvp and count == 1:
-            results, slope = self(*primals), self._tangent(primals, tangents)
+        step = reducer.base if isinstance(reducer, WinningEdge | CorrectedLogSum) else reducer
+        if isinstance(step, Selection) and step.has_jvp and side is not Side.EDGE:
+            detailed = WinningEdge(replace(step, indexed=True))
+            results = _, winners = self._with(detailed, inputs, side)(*primals)
+            own = self._with(Winning(step, False), (*inputs, Side.INDEX, side), side)
+            slopes = own._tangents([*primals, np.zeros(1, INDEX), winners], tangents)
+        elif isinstance(step, LogSum):
+            results = value, correction = self._with(CorrectedLogSum(step), inputs, side)(*primals)
+            own = self._with(Exponential(step), (*inputs, side), side)
+            slopes = [correction * own._tangents([*primals, value], tangents)[0]]
+        elif isinstance(reducer, JointSum) and reducer.has_jvp:
+            return self(*primals), self._tangents(primals, tangents)
         else:
             moving = {i: x for i, x in enumerate(tangents) if x is not None}
 
@@ -99,35 +101,49 @@ class _OverEdges(ItemwiseRoutine, LinearRoutine):
                 return self.plain_batch(*(values.get(i, x) for i, x in enumerate(primals)))
 
             return jax.jvp(plainly, ({i: primals[i] for i in moving},), (moving,))
-        return results[:count], [slope, *[None] * (count - 1)]
+        return results[:count], [*slopes, None][:count]
 
-    def _with(self, reducer: Any, inputs: tuple[Side, ...]) -> _OverEdges:
-        return replace(self, fold=self.fold._replace(reducer=reducer, inputs=inputs))
+    def _with(self, reducer: Reducer, inputs: Sequence[Side], side: Side) -> _OverEdges:
+        fold = EdgeFold.onto(side, reducer, inputs, self.fold.shape, self.fold.width)
+        return replace(self, fold=fold)
 
-    def _tangent(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        """The tangent of an ordinary sum, by one fold for each input that moves."""
-        fold, items, terms = self.fold, max(map(len, primals)), []
-        assert isinstance(fold.reducer, JointSum)
-        for i, x in enumerate(tangents[_INDICES:]):
+    def _tangents(self, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        """The tangents of ordinary sums.
+
+        Inputs of the edges and of the columns move in one fold, whose transpose then gives both
+        their cotangents in one pass. Inputs of the rows move in another.
+        """
+        (reducer, inputs, outputs, shape, width), items = self.fold, max(map(len, primals))
+        assert isinstance(reducer, JointSum)
+        groups: dict[bool, list[tuple[int, Side, Any]]] = {}
+        for i, (side, x) in enumerate(zip(inputs, tangents[_INDICES:])):
             if x is not None:
-                own = self._with(TangentSum(fold.reducer, (i,)), (*fold.inputs, fold.inputs[i]))
-                terms += own(*primals, jnp.repeat(x, items // len(x), 0))
-        return functools.reduce(jnp.add, terms)
+                x = jnp.repeat(x, items // len(x), 0)
+                if side is Side.ITEM:
+                    side, x = Side.ROW, jnp.broadcast_to(x[:, None, None], (items, shape[0], width))
+                groups.setdefault(side is Side.ROW, []).append((i, side, x))
+
+        def term(result: int, group: list[tuple[int, Side, Any]]) -> Any:
+            moving, sides, linear = zip(*group)
+            slope = TangentSum(reducer, moving, (result,))
+            return self._with(slope, (*inputs, *sides), outputs[result])(*primals, *linear)[0]
+
+        return [
+            functools.reduce(jnp.add, (term(result, group) for group in groups.values()))
+            for result in range(len(outputs))
+        ]
 
     @property
     def linear(self) -> int:
-        return 1
+        reducer = self.fold.reducer
+        if not isinstance(reducer, TangentSum):
+            raise TypeError(f"a sparse product in {reducer.name} has no transpose. Use jax.vjp.")
+        return reducer.linear_inputs
 
     @property
     def transposed(self) -> _OverEdges:
-        reducer, (*fixed, last), output, *_ = self.fold
-        if not isinstance(reducer, TangentSum):
-            raise TypeError(f"a sparse product in {reducer.name} has no transpose. Use jax.vjp.")
-        own = self._with(
-            replace(reducer, is_transposed=not reducer.is_transposed), (*fixed, output)
-        )
-        return replace(own, fold=own.fold._replace(output=last))
-
-
-def _inverse(order: Any) -> Any:
-    return jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=INDEX), mode="drop")
+        (reducer, inputs, outputs, *sizes), count = self.fold, self.linear
+        assert isinstance(reducer, TangentSum)
+        turned = replace(reducer, is_transposed=not reducer.is_transposed)
+        fold = EdgeFold(turned, (*inputs[:-count], *outputs), inputs[-count:], *sizes)
+        return replace(self, fold=fold)

@@ -12,6 +12,7 @@ from contract.algorithms.closure.search import Search
 from contract.backends.target import Target
 from contract.execution.operations import fold
 from contract.ir.edge_fold import EdgeFold, Side
+from contract.ir.reducers.edges import WinningEdge
 from contract.ir.reducers.selection import INDEX, Selection
 from contract.operands.adjacency import Pattern
 from contract.primitives.edge_fold import run_edge_fold
@@ -36,10 +37,11 @@ class Matrix(NamedTuple):
         if self.pattern is None:
             best, edges = fold(reducer, [(self.weights, (0, 1)), (x, (1,))], (0,), self.target)
             return best, edges
-        own = EdgeFold(reducer, (Side.EDGE, Side.COLUMN), Side.ROW, self.pattern.shape, 1)
+        sides, shape = (Side.EDGE, Side.COLUMN), self.pattern.shape
+        own = EdgeFold.onto(Side.ROW, WinningEdge(reducer), sides, shape, 1)
         arrays = self.weights[None], x[None, :, None]
-        best, at = (y.ravel() for y in run_edge_fold(own, self.pattern, arrays, self.target))
-        return best, jnp.where(at < 0, -1, self.pattern.by_row.order.at[at].get(mode="clip"))
+        best, edges = run_edge_fold(own, self.pattern, arrays, self.target)
+        return best.ravel(), edges.ravel()
 
     def follow(self, edges: Any) -> tuple[Any, Any]:
         """The end and the weight of one edge from each vertex. -1 is a loop that weighs -inf."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from contract.backends.xla.sums import Aligned, sum_terms, unsummed
 from contract.ir.edge_fold import EdgeFold, Side
 from contract.ir.reducers.masked import Flagged
 from contract.operands.adjacency import Adjacency
@@ -24,39 +25,53 @@ def terms_held(edges: int, width: int) -> int:
 
 
 def run_plain(fold: EdgeFold, groups: Adjacency, arrays: Sequence[Any]) -> list[Any]:
-    """One item of a fold whose output is not of the columns."""
-    (starts, others, order), reducer = groups, Flagged(fold.reducer)
-    positions = jnp.arange(len(order), dtype=np.int32)
+    """One item of a fold that has no output of the columns."""
+    starts, others, order = groups
     rows = jnp.cumsum(jnp.zeros_like(order).at[starts[1:]].add(1, mode="drop"), dtype=np.int32)
-    is_edge, index = positions < starts[-1], positions.astype(fold.reducer.index_dtype)
-    ranks = jnp.where(is_edge, positions - starts.at[rows].get(mode="clip"), 0)
-    places = {Side.ROW: rows, Side.COLUMN: others, Side.EDGE: order}
+    is_edge = jnp.arange(len(order), dtype=np.int32) < starts[-1]
+    ends = {Side.ROW: rows, Side.COLUMN: others}
 
-    def one_column(columns: Any) -> Parts:
-        own = [x if column is None else column for x, column in zip(arrays, columns)]
-        taken = (x.at[places[side]].get(mode="clip") for x, side in zip(own, fold.inputs))
-        inputs = (*taken, is_edge)
-        terms = tuple(jnp.broadcast_arrays(*reducer.term(inputs, index), index)[:-1])
-        if fold.output is Side.EDGE:
-            return terms[:-1]
-        totals = _running(reducer, terms, inputs, ranks)
-        has_edges = starts[1:] > starts[:-1]
+    def aligned(x: Any, side: Side) -> Aligned:
+        if side in ends:
+            return Aligned(x.T, lambda x, at: x[at].at[..., ends[side]].get(mode="clip"))
+        if side is Side.EDGE:
+            return Aligned(x.at[order].get(mode="clip")[None])
+        return Aligned(order[None] if side is Side.INDEX else x[None, None])
+
+    inputs = [*map(aligned, arrays, fold.inputs), Aligned(is_edge[None])]
+    found = {}
+    if Side.EDGE in fold.outputs:
+        found[Side.EDGE] = _onto_edges(fold, order, inputs)
+    if Side.ROW in fold.outputs:
+        found[Side.ROW] = _onto_rows(fold, groups, rows, inputs)
+    return [found[side][i] for i, side in enumerate(fold.outputs)]
+
+
+def _onto_edges(fold: EdgeFold, order: Any, inputs: list[Aligned]) -> list[Any]:
+    reducer = Flagged(fold.reducer)
+    state = sum_terms(reducer, inputs, order.shape, 0, fold.width, differentiable=True)
+    results = reducer.finish(state, unsummed(inputs))
+    return [jnp.zeros_like(x[0]).at[order].set(x[0], mode="drop") for x in results]
+
+
+def _onto_rows(fold: EdgeFold, groups: Adjacency, rows: Any, inputs: list[Aligned]) -> list[Any]:
+    (starts, _, order), reducer = groups, Flagged(fold.reducer)
+    ranks = jnp.arange(len(order), dtype=np.int32) - starts.at[rows].get(mode="clip")
+    ranks, index = jnp.where(inputs[-1].array[0], ranks, 0), order.astype(fold.reducer.index_dtype)
+    has_edges = starts[1:] > starts[:-1]
+    shared = [x.array[0, 0] if side is Side.ITEM else None for x, side in zip(inputs, fold.inputs)]
+
+    def one_column(column: Any) -> Parts:
+        entries = tuple(x.at(column) if x.read else x.array[0] for x in inputs)
+        terms = tuple(jnp.broadcast_arrays(*reducer.term(entries, index), index)[:-1])
+        totals = _running(reducer, terms, entries, ranks)
         lasts = (x.at[starts[1:] - 1].get(mode="clip") for x in totals)
         state = tuple(jnp.where(has_edges, *pair) for pair in zip(lasts, reducer.identity))
-        of_rows = (x if side is Side.ROW else None for x, side in zip(own, fold.inputs))
-        return reducer.finish(state, (*of_rows, has_edges))
+        return reducer.finish(state, (*shared, has_edges))
 
-    columns = [None if side is Side.EDGE else x.T for x, side in zip(arrays, fold.inputs)]
     at_once = terms_held(len(order), fold.width) // len(order)
-    if all(x is None for x in columns):
-        found = [x[None] for x in one_column(columns)]
-    elif fold.output is Side.EDGE:
-        found = _summed(one_column, columns, at_once)
-    else:
-        found = list(lax.map(jax.checkpoint(one_column), columns, batch_size=at_once))
-    if fold.output is Side.EDGE:
-        return [jnp.zeros_like(x[0]).at[order].add(x[0], mode="drop") for x in found]
-    return [x.T for x in found]
+    columns = jnp.arange(fold.width, dtype=np.int32)
+    return [x.T for x in lax.map(jax.checkpoint(one_column), columns, batch_size=at_once)]
 
 
 def _running(reducer: Flagged, terms: Parts, inputs: Parts, ranks: Any) -> Parts:
@@ -72,18 +87,3 @@ def _running(reducer: Flagged, terms: Parts, inputs: Parts, ranks: Any) -> Parts
 
     shifts = 1 << np.arange((len(ranks) - 1).bit_length(), dtype=np.int32)
     return lax.scan(jax.checkpoint(double), tuple(vary_alike(terms)), shifts)[0]
-
-
-def _summed(function: Any, columns: list[Any], at_once: int) -> list[Any]:
-    """The sums of `function` over all the columns, each with a leading axis of 1."""
-    width = next(len(x) for x in columns if x is not None)
-
-    def block(start: Any, size: int) -> list[Any]:
-        own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), columns)
-        return [x.sum(0, keepdims=True) for x in jax.vmap(function)(own)]
-
-    def add(totals: list[Any], start: Any) -> tuple[list[Any], None]:
-        return list(map(jnp.add, totals, block(start, at_once))), None
-
-    first = width % at_once or at_once
-    return lax.scan(add, block(0, first), np.arange(first, width, at_once, dtype=np.int32))[0]

@@ -10,6 +10,7 @@ from contract.backends.cpu.runtime import handler, loading
 from contract.backends.cpu.runtime.batches import call_of, has_kernels, items_per_task
 from contract.backends.cpu.runtime.launch import Call, Launch, Recipe
 from contract.backends.cpu.sparse import correcting, dijkstra, forests, products, searches
+from contract.backends.cpu.sparse.pieces import Nest
 from contract.backends.llvm.builder import I32
 from contract.backends.llvm.operations import obstacle, unsupported
 from contract.backends.target import Kernels, Target
@@ -17,7 +18,7 @@ from contract.ir.edge_fold import EdgeFold, Side
 from contract.ir.program import Buffer
 from contract.ir.reducers.base import Reducer
 from contract.ir.search import TracedSearch
-from contract.ir.tracing import is_light, traced
+from contract.ir.tracing import traced
 
 _Shapes = Sequence[tuple[int, ...]]
 
@@ -75,24 +76,20 @@ def edge_fold_call(
     """The call of a fold whose adjacency and inputs are the arguments at the positions `used`."""
     if why_no_kernel(fold.reducer, target):
         return None
-    reducer, width, items, edges = (
-        traced(fold.reducer),
-        fold.width,
-        results[0].shape[0],
-        shapes[1][1],
-    )
+    reducer, width = traced(fold.reducer), fold.width
+    items, edges = results[0].shape[0], shapes[1][1]
     states = [part.dtype for part in reducer.identity]
     widest = max(dtype.itemsize for dtype in (*states, *reducer.dtypes))
     lanes = lanes_within(width, unit_for(target).vector_bytes // widest)
-    most = _MOST_VECTORS if is_light(reducer) and len(states) <= 2 else 2
+    most = _MOST_VECTORS if len(states) <= 2 else 2
     tiles = -(-width // (lanes * most))
-    vectors = 1 if fold.output is Side.EDGE else -(-width // (lanes * tiles))
-    nest = products.Nest(reducer, fold.inputs, lanes, vectors, width == 1)
+    vectors = -(-width // (lanes * tiles)) if Side.ROW in fold.outputs else 1
+    nest = Nest(reducer, fold.inputs, fold.outputs, lanes, vectors, width == 1)
     steps = (edges + fold.shape[0]) * -(-width // lanes)
     pieces = max(1, min(steps // _PIECE_STEPS, _MOST_PIECES))
 
     recipes: tuple[Recipe, ...] = (Recipe(products.onto_edges, (nest,)),)
-    if fold.output is Side.ROW:
+    if Side.ROW in fold.outputs:
         merge = Recipe(products.merge_slots, (nest._replace(vectors=1),))
         recipes = Recipe(products.onto_rows, (nest,)), merge
         slots = (Buffer((items, 2 * pieces, width), dtype) for dtype in states)
