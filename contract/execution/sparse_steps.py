@@ -109,7 +109,11 @@ class SparseStep:
             inputs = [(x, Side.EDGE) for x in terms]
         algebra, width = operations.algebra, self.extent(self.width)
         reducer = operations.reducer(1 + self.is_product, True)
-        reducer = WinningEdge(Selection(algebra, 1 + self.is_product, indexed=True)) if decodes else reducer
+        reducer = (
+            WinningEdge(Selection(algebra, 1 + self.is_product, indexed=True))
+            if decodes
+            else reducer
+        )
         for value in operations.captured[: len(algebra.captured)]:
             inputs.append((jnp.asarray(value)[None], Side.ITEM))
         arrays, sides = zip(*inputs)

@@ -74,10 +74,14 @@ class _OverEdges(ItemwiseRoutine, LinearRoutine):
         if (by_items := super().pieces(shapes, devices)).number > 1:
             return by_items
         fold, number = self.fold, math.gcd(self.fold.width, devices)
-        *inputs, output = (None if side is Side.EDGE else 2 for side in (*fold.inputs, fold.output))
+        if Side.EDGE in fold.outputs and not isinstance(fold.reducer, JointSum):
+            return by_items  # The pieces of a result that is not cut are added as plain numbers.
+        inputs, outputs = (
+            [2 if side in (Side.ROW, Side.COLUMN) else None for side in sides]
+            for sides in (fold.inputs, fold.outputs)
+        )
         piece = replace(self, fold=fold._replace(width=fold.width // number))
-        arguments = [None] * (len(shapes) - len(inputs)) + inputs
-        return Pieces(number, piece, arguments, [output] * len(fold.reducer.results))
+        return Pieces(number, piece, [None] * _INDICES + inputs, outputs)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         reducer, inputs, (side, *_), *_ = self.fold
