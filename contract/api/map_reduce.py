@@ -11,7 +11,7 @@ from contract.api.intake import Accepted, accept_mapped
 from contract.api.jobs import decode_job, run_job, value_job
 from contract.api.plan import BasePlan
 from contract.api.request import check_shapes, placeholders
-from contract.api.structured import taken_apart, with_sparse
+from contract.api.structured import patterns_of, taken_apart, with_sparse
 from contract.figures import humanize
 from contract.planning.equation import check_count
 from contract.planning.options import Options
@@ -116,8 +116,15 @@ class _MapRequest(NamedTuple):
 
     def prepare(self, operands: Sequence[Any]) -> tuple[Schedule, Accepted]:
         check_count(self.subscripts, len(operands))
-        stored, structures = taken_apart(with_sparse(operands, None), None)
+        operands = with_sparse(operands, None)
+        (stored, structures), patterns = taken_apart(operands, None), patterns_of(operands)
+        if len(structures) > 1 and any(own.is_sparse for _, own in structures):
+            raise TypeError(
+                "the operand beside a sparse one must be dense, since no value stands for an "
+                "absent entry under a map. Pass x.todense(fill)."
+            )
         accepted = accept_mapped(stored, self.map, self.reduce, self.identity)
+        accepted = accepted._replace(patterns=patterns)
         if self.return_index and not accepted.signature.algebra.selects:
             raise ValueError(
                 "return_index=True needs a reduce= that is the maximum or the minimum of two "
@@ -138,7 +145,7 @@ class MapReducePlan(BasePlan):
     def __init__(self, request: _MapRequest, schedule: Schedule) -> None:
         self._request, self.schedule = request, schedule
         self._outputs = math.prod(schedule.equation.output_shape)
-        self._terms = 0 if schedule.is_empty else schedule.contraction.terms(0)
+        self._terms = 0 if schedule.is_empty else schedule.tiling.contraction.terms(0)
         self.is_fused = schedule.signature.mapper is None
         """True if this is multiply with add, which runs as an ordinary matrix product."""
 
@@ -155,7 +162,7 @@ class MapReducePlan(BasePlan):
     @property
     def reduce_operations(self) -> int:
         """How many times `reduce` is applied by itself."""
-        return 0 if self.is_fused or not self._terms else self._terms - self._outputs
+        return 0 if self.is_fused else max(0, self._terms - self._outputs)
 
     @property
     def fused_operations(self) -> int:

@@ -23,16 +23,13 @@ class Placeholder:
 
 
 def with_sparse(operands: Sequence[Any], ring: Semiring | None) -> list[Any]:
-    """The operands, with a `Sparse` for each matrix of scipy or of JAX.
-
-    With no ring, the operators are those of `map_reduce`, which takes none.
-    """
+    """The operands, with a `Sparse` for each matrix of scipy or of JAX."""
     found = list(operands)
     for position in (i for i, x in enumerate(operands) if is_sparse(x)):
-        if ring is None:
-            raise TypeError(f"operand {position} is sparse, and map_reduce takes none. Use einsum.")
         # `sparse` refuses blocks that are padded with 0, which do no harm where that is zero.
-        is_harmless = type(ring.zero) in (int, float, bool) and not ring.zero and not ring.lift
+        is_harmless = (
+            ring and type(ring.zero) in (int, float, bool) and not (ring.zero or ring.lift)
+        )
         found[position] = (as_sparse if is_harmless else sparse)(operands[position])
     return found
 

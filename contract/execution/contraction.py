@@ -112,6 +112,11 @@ class Contraction:
             for label in set(self.inputs[i]) - set(layout.whole_labels(self.sizes))
         }
 
+    @property
+    def costly_cuts(self) -> set[int]:
+        """The labels that are cut only by a tile that the user gives."""
+        return set()
+
     def stored_labels(self, operand: int) -> tuple[int | None, ...]:
         """The label by which each stored axis of an operand is sliced, if there is one."""
         layout = self.layouts.get(operand)

@@ -21,7 +21,7 @@ from contract.ir.reducers.choice import mapped_reducer, reducer_for
 from contract.primitives.program import run_fold
 from semiring.algebra import Algebra
 from semiring.elements import Parts
-from semiring.operator import make_operator
+from semiring.operator import Operator, make_operator
 
 
 def entrywise(reducer: Reducer, *terms: Parts) -> Parts:
@@ -70,8 +70,9 @@ class Operations:
 
     def reducer(self, arity: int, sums: bool) -> Reducer:
         if self.is_monoid:
-            unchanged, _ = make_operator(_unchanged, self.algebra.dtypes, _unchanged)
-            return mapped_reducer(self.algebra, unchanged, self.algebra.dtypes, sums)
+            return mapped_reducer(
+                self.algebra, unchanged_map(self.algebra), self.algebra.dtypes, sums
+            )
         return reducer_for(self.algebra, arity, sums)
 
     def contract(self, operands: Sequence[tuple[Parts, Labels]], kept: Labels) -> Parts:
@@ -107,6 +108,11 @@ class Operations:
         fused = jax.custom_jvp(lambda a, b: entrywise(self.reducer(1, True), a, b))
         fused.defjvp(lambda primals, tangents: jax.jvp(as_step, primals, tangents))
         return fused(a, b)
+
+
+def unchanged_map(algebra: Algebra) -> Operator:
+    """The `map` of a `map_reduce` that only reduces."""
+    return make_operator(_unchanged, algebra.dtypes, _unchanged)[0]
 
 
 def _unchanged(*parts: Any) -> Parts:

@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from contract.execution.sparse_steps import Listed
+from contract.execution.sparse.listed import Listed
 from contract.ir.indices import Index
 from contract.ir.layout import Layout, Structure
 from contract.ir.program import Labels

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from contract.backends.choice import kernel_name, why_plain
-from contract.execution.sparse import SparseContraction
-from contract.execution.sparse_steps import SparseStep
+from contract.execution.contraction import Contraction
+from contract.execution.sparse.contraction import SparseContraction
+from contract.execution.sparse.steps import SparseStep
 from contract.execution.steps import Step
 from contract.execution.tiles.limits import blocks as count_blocks
 from contract.execution.tiles.tiling import operation_count
@@ -38,8 +39,8 @@ def steps(schedule: Schedule) -> tuple[StepReport, ...]:
     if schedule.is_empty:
         return ()
     tiling, contraction = schedule.tiling, schedule.contraction
-    if isinstance(tiling, SparseContraction):
-        return tuple(_with_sparse(schedule, tiling, i) for i in range(len(contraction.steps)))
+    if isinstance(tiling.contraction, SparseContraction):
+        return tuple(_with_sparse(schedule, i) for i in range(len(contraction.steps)))
     blocks = {
         position: (block, own)
         for stage in tiling.stages
@@ -78,26 +79,31 @@ def _spelled(schedule: Schedule, step: Step) -> str:
     return spell(inputs, kept)
 
 
-def _with_sparse(schedule: Schedule, runner: SparseContraction, position: int) -> StepReport:
+def _with_sparse(schedule: Schedule, position: int) -> StepReport:
     """A step of a contraction that has sparse operands. It may take several actions."""
-    own, kernels, reasons = schedule.contraction, [], []
-    actions = [action for action in runner.actions if action.position == position]
-    for _, sources, work, _ in actions:
-        if sources[0] in own.layouts and len(sources) < len(own.steps[position].sources):
+    whole, tile = schedule.tiling.contraction, schedule.tiling.step_tiles[position]
+    own, step, kernels, reasons, work = whole.resized(tile), whole.steps[position], [], [], 0
+    for action in own.actions_of(position):
+        sources, alone, _ = action
+        if isinstance(alone, Contraction):
+            work += operation_count(alone, 0, {})
+        else:
+            work += action.terms * len(sources)
+        if sources[0] in own.layouts and len(sources) < len(step.sources):
             kernels.append(f"operand {sources[0]} made dense")
-        elif isinstance(work, SparseStep):
-            reasons.append(runner.why_plain)
+        elif isinstance(alone, SparseStep):
+            reasons.append(action.why_plain)
             kernels.append("plain XLA on edges" if reasons[-1] else "sparse")
-        elif (alone := work.contraction).uses_dot:
+        elif alone.uses_dot:
             kernels.append("XLA")
         else:
             reasons.append(why_plain(program := alone.program, own.target))
             kernels.append(
                 "plain XLA" if reasons[-1] else kernel_name(program, program.folds[0], own.target)
             )
-    step, work_done = own.steps[position], sum(map(runner.operation_count, actions))
     nbytes, reason = own.extent(step.kept) * own.algebra.itemsize, next(filter(None, reasons), None)
-    return StepReport(_spelled(schedule, step), work_done, nbytes, ", then ".join(kernels), reason)
+    work *= count_blocks(whole.sizes, tile)
+    return StepReport(_spelled(schedule, step), work, nbytes, ", then ".join(kernels), reason)
 
 
 def summary(schedule: Schedule, name: str) -> list[str]:

@@ -15,7 +15,8 @@ from contract.backends.xla.tiny import MOST_FOLDS
 from contract.errors import PlanError
 from contract.execution import evidence
 from contract.execution.contraction import Contraction, Operands, Packed
-from contract.execution.sparse import SparseContraction
+from contract.execution.sparse.contraction import SparseContraction
+from contract.execution.sparse.runner import SparseRunner
 from contract.execution.steps import Step, make_steps
 from contract.execution.tiles import footprint
 from contract.execution.tiles.limits import Limit
@@ -73,18 +74,16 @@ class Schedule:
 
     @functools.cached_property
     def tiling(self) -> Any:
-        """The runner of the steps: a `TiledContraction`, or a `SparseContraction`."""
+        """The runner of the steps: a `TiledContraction`, or a `SparseRunner` of one."""
         own, asked = self.contraction, numbered(self.options.tile, self.equation)
         reserved = self.reserved + self._copied_bytes()
-        if any(structure.is_sparse for structure in self.equation.structures.values()):
-            if asked:
-                raise PlanError("tile= cannot cut a contraction that has a sparse operand.")
-            limit = self.options.limit or Limit.of(None)
-            listed, sizes = self.equation.listed()
-            sizes = own.sizes + sizes[len(own.sizes) :]  # A block is smaller than its equation.
-            return SparseContraction(own, listed, sizes, limit, reserved)
         tile = {label: extent for label, extent in asked.items() if extent < own.sizes[label]}
-        return TiledContraction(own, self.options.limit or Limit.of(None), tile, reserved)
+        limit = self.options.limit or Limit.of(None)
+        if not any(structure.is_sparse for structure in self.equation.structures.values()):
+            return TiledContraction(own, limit, tile, reserved)
+        listed, sizes = self.equation.listed()
+        own = SparseContraction.of(own, listed, len(sizes))
+        return SparseRunner(TiledContraction(own, limit, tile, reserved))
 
     @functools.cached_property
     def is_empty(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -59,31 +59,17 @@ def sample(
     walkers = jnp.tile(jnp.arange(value.size, dtype=INDEX), math.prod(shape))
     choices = jnp.pad(walkers[None], ((0, len(steps)), (0, 0)))
     depths = np.array([builder.extent(own.summed) for own in terms], INDEX)
-    width = _width(depths, walkers.size, min(_MOST_WEIGHTS, spare_bytes / _BYTES_PER_WEIGHT))
+    width = terms_at_once(depths, walkers.size, spare_bytes)
 
     def draw(choices: Any, step_key: Any, depth: Any, is_pair: Any, locate: _Locate) -> Any:
         """Each walker's draw among a step's terms."""
 
-        def logits(index: Any) -> Any:
-            places, is_present = locate(jnp.minimum(index, depth - 1))
+        def logits(index: Any) -> tuple[Any, Any]:
+            places, is_present = locate(index)
             a, b = entries[places[0]], entries[places[-1]]
-            terms = jnp.where(is_pair, algebra.mul((a,), (b,), captured)[0], a)
-            counts = (index < depth)[:, None] & (terms == terms) & is_present
-            return jnp.where(counts, terms, -np.inf)
+            return jnp.where(is_pair, algebra.mul((a,), (b,), captured)[0], a), is_present
 
-        def more(i: Any, state: Parts) -> Parts:
-            index = i * width + jnp.arange(width, dtype=INDEX)
-            inside, between = jax.random.split(jax.random.fold_in(step_key, i))
-            peak, mass, drawn = _draw(logits(index), index, inside)
-
-            def score() -> Any:
-                return jnp.log(mass) + gumbel(between, mass.shape, mass.dtype)
-
-            return race(state, (peak, lax.cond(depth > width, score, lambda: mass), drawn))
-
-        zeros = jnp.zeros_like(choices[0], value.dtype)
-        state = zeros - np.inf, zeros, jnp.zeros_like(choices[0])
-        return lax.fori_loop(INDEX.type(0), (depth - 1) // width + 1, more, state)[2]
+        return draw_terms(step_key, logits, depth, width, choices[0], value)
 
     def back(choices: Any, step: Any) -> tuple[Any, None]:
         row, step_key, depth, is_pair, sides = step
@@ -100,12 +86,7 @@ def sample(
         kept = traceback.values(step.kept, choices)
 
         def locate(index: Any) -> tuple[list[Any], Any]:
-            values = kept | digits(own.summed, sizes, index[:, None])
-            is_present = jnp.ones((len(index), choices.shape[1]), bool)
-            for x in (x for view in own.inputs for x in view.coordinates):
-                is_present &= (x.index.at(values) >= 0) & (x.index.at(values) < x.size)
-            places = [jnp.where(is_present, view.position.at(values), 0) for view in own.inputs]
-            return places, is_present
+            return located(own.inputs, kept | digits(own.summed, sizes, index[:, None]))
 
         drawn = draw(choices, step_key, depths[at], len(step.sources) == 2, locate)
         return choices.at[at + 1].set(as_stepped(step, own, sizes, kept, drawn))
@@ -166,8 +147,47 @@ def _forward(
     return value, entries, views, builder
 
 
-def _width(depths: np.ndarray, walkers: int, most: float) -> int:
+def located(views: Sequence[View], values: Mapping[int, Any]) -> tuple[list[Any], Any]:
+    """Where the entry of each view lies at these values of the labels, and if all are present."""
+    is_present = jnp.ones(jnp.broadcast_shapes(*map(jnp.shape, values.values())), bool)
+    for x in (x for view in views for x in view.coordinates):
+        is_present &= (x.index.at(values) >= 0) & (x.index.at(values) < x.size)
+    return [jnp.where(is_present, view.position.at(values), 0) for view in views], is_present
+
+
+def draw_terms(
+    key: Any,
+    logits: Callable[[Any], tuple[Any, Any]],
+    depth: Any,
+    width: int,
+    walkers: Any,
+    value: Any,
+) -> Any:
+    """Each walker's draw among `depth` terms of the type of `value`, which go `width` at a time.
+
+    `logits` gives the terms at some indices as [index, walker], and whether they are present.
+    """
+
+    def more(i: Any, state: Parts) -> Parts:
+        index = i * width + jnp.arange(width, dtype=INDEX)
+        inside, between = jax.random.split(jax.random.fold_in(key, i))
+        terms, is_present = logits(jnp.minimum(index, depth - 1))
+        counts = (index < depth)[:, None] & (terms == terms) & is_present
+        peak, mass, drawn = _draw(jnp.where(counts, terms, -np.inf), index, inside)
+
+        def score() -> Any:
+            return jnp.log(mass) + gumbel(between, mass.shape, mass.dtype)
+
+        return race(state, (peak, lax.cond(depth > width, score, lambda: mass), drawn))
+
+    zeros = jnp.zeros_like(walkers, value.dtype)
+    state = zeros - np.inf, zeros, jnp.zeros_like(walkers)
+    return lax.fori_loop(INDEX.type(0), (depth - 1) // width + 1, more, state)[2]
+
+
+def terms_at_once(depths: np.ndarray, walkers: int, spare_bytes: float) -> int:
     """How many terms to weigh at a time, trading wasted weights against passes of the loop."""
+    most = min(_MOST_WEIGHTS, spare_bytes / _BYTES_PER_WEIGHT)
     widths = [w for w in (2, 4, 8, 16, 32, 64, 256) if w == 2 or w * walkers <= most]
     costs = {w: (w + _WALKER_COST) * walkers + _PASS_COST for w in widths}
     return min(widths, key=lambda w: int(np.sum(-(-depths // w))) * costs[w])

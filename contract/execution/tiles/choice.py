@@ -111,7 +111,8 @@ class _Model:
         arrays = [tuple([k for k in labels if k is not None]) for labels in stored]
         arrays += [step.kept for step in contraction.steps]
         by_size = sorted(arrays, key=contraction.extent, reverse=True)
-        self._labels = list(dict.fromkeys(k for labels in by_size for k in labels))[:_CANDIDATES]
+        every, costly = dict.fromkeys(k for own in by_size for k in own), contraction.costly_cuts
+        self._labels = [label for label in every if label not in costly][:_CANDIDATES]
         column = {label: i for i, label in enumerate(self._labels)}
 
         def table(rows: list[Labels]) -> tuple[np.ndarray, np.ndarray]:

@@ -14,6 +14,9 @@ from contract.backends.choice import scratch_bytes
 from contract.backends.xla.memory import ALIGNMENT, LOOP_BYTES, terms_held
 from contract.backends.xla.tiny import MOST_FOLDS
 from contract.execution.contraction import Contraction
+from contract.execution.sparse.actions import Actions
+from contract.execution.sparse.contraction import SparseContraction
+from contract.execution.sparse.marginals import actions_for
 from contract.execution.steps import Step
 from contract.execution.sweeps import marginals
 from contract.execution.tiles.limits import Tile, blocks
@@ -80,7 +83,10 @@ def of_sample(contraction: Contraction, tile: Tile, draws: int) -> int:
 
 def of_marginals(contraction: Contraction, tile: Tile, of: marginals.Targets = None) -> int:
     block = contraction.resized(tile)
-    inside = sum(scratch_bytes(each, block.target) for each in marginals.programs(block, of))
+    if isinstance(block, SparseContraction):
+        inside = Actions.scratch_bytes(*actions_for(block, of))
+    else:
+        inside = sum(scratch_bytes(each, block.target) for each in marginals.programs(block, of))
     return inside + _looping(block, tile, of_arrays(block, *of) if of else of_operands(block))
 
 
@@ -92,6 +98,8 @@ def of_unpacking(contraction: Contraction) -> int:
 
 @functools.lru_cache(maxsize=4)
 def _forward(block: Contraction) -> int:
+    if isinstance(block, SparseContraction):
+        return block.scratch_bytes
     return scratch_bytes(block.program, block.target, by_dots=block.uses_dot)
 
 
@@ -118,7 +126,8 @@ def _looping(block: Contraction, tile: Tile, state: int) -> int:
         return 0
     slices = [i for i in range(len(block.inputs)) if tile.keys() & block.stored_labels(i)]
     copies = 1 if tile.keys() <= set(block.output) else 5
-    return of_operands(block, slices) + copies * state + LOOP_BYTES
+    sorting = block.sorting_bytes(tile) if isinstance(block, SparseContraction) else 0
+    return of_operands(block, slices) + copies * state + sorting + LOOP_BYTES
 
 
 def _backtracking(contraction: Contraction, block: Contraction, tile: Tile, draws: int) -> int:

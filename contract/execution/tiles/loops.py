@@ -19,6 +19,9 @@ from jax import lax
 
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Operands, Region, sliced
+from contract.execution.sparse import marginals as sparse_marginals
+from contract.execution.sparse import traceback as sparse_traceback
+from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sweeps import decode as decoding
 from contract.execution.sweeps import marginals as marginalising
 from contract.execution.sweeps import sample as sampling
@@ -36,6 +39,18 @@ Leaf = Callable[[Contraction, list[Parts], Starts], Parts]
 _NONE = np.int32(-1)
 _MAX_COUNT = 2**32 - 1
 """The largest number or offset of a block, since the loops count in uint32."""
+
+
+def _by_kind(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable[..., Any]:
+    """A sweep that takes either kind of contraction."""
+    sweep = functools.singledispatch(dense)
+    sweep.register(SparseContraction, sparse)
+    return sweep
+
+
+_decode = _by_kind(decoding.decode, sparse_traceback.decode)
+_sample = _by_kind(sampling.sample, sparse_traceback.sample)
+_marginals = _by_kind(marginalising.marginals, sparse_marginals.marginals)
 
 
 def value_in_blocks(
@@ -66,10 +81,10 @@ def decode_in_blocks(
 ) -> tuple[jax.Array, jax.Array]:
     """As `sweeps.decode.decode`. Of tied blocks the first wins, as it does for the gradient."""
     if not tile:
-        return decoding.decode(contraction, operands, captured)
+        return _decode(contraction, operands, captured)
 
     def leaf(block: Contraction, own: list[Parts], starts: Starts) -> Parts:
-        part, indices = decoding.decode(block, own, captured)
+        part, indices = _decode(block, own, captured)
         return part, _placed(block, indices, starts)
 
     def merge(old: Parts, new: Parts) -> Parts:
@@ -92,13 +107,13 @@ def sample_in_blocks(
 ) -> tuple[jax.Array, jax.Array]:
     """As `sweeps.sample`."""
     if not tile:
-        return sampling.sample(contraction, operands, captured, key, shape, spare_bytes)
+        return _sample(contraction, operands, captured, key, shape, spare_bytes)
 
     def leaf(block: Contraction, own: list[Parts], starts: Starts) -> Parts:
         inside, between = jax.random.split(
             functools.reduce(jax.random.fold_in, starts.values(), key)
         )
-        part, draws = sampling.sample(block, own, captured, inside, shape, spare_bytes)
+        part, draws = _sample(block, own, captured, inside, shape, spare_bytes)
         noise = sampling.gumbel(between, draws.shape[1:], part.dtype)
         return jnp.broadcast_to(part, noise.shape), noise, _placed(block, draws, starts), part
 
@@ -118,14 +133,14 @@ def marginals_in_blocks(
 ) -> list[Parts]:
     """As `sweeps.marginals`. Each block's are added into their windows of the whole."""
     if not tile:
-        return marginalising.marginals(contraction, operands, captured, of)
+        return _marginals(contraction, operands, captured, of)
     whole, positions = contraction.unpacked(operands), range(len(contraction.inputs))
     axes: Sequence[Any] = of or [contraction.stored_labels(i) for i in positions]
 
     def visit(totals: list[Parts], starts: Starts, sizes: Tile) -> list[Parts]:
         block, own = contraction.block(whole, starts, sizes)
         before = [[sliced(x, k, starts, sizes) for x in parts] for parts, k in zip(totals, axes)]
-        found = marginalising.marginals(block, own, captured, of)
+        found = _marginals(block, own, captured, of)
         old, new = (
             tuple(concatenate.join(x, block.target) for x in zip(*y)) for y in (before, found)
         )

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from contract.backends.choice import scratch_bytes, why_plain
 from contract.execution.contraction import Contraction, Operands, Packed, StepBuilder
+from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.tiles import footprint, loops
 from contract.execution.tiles.choice import choose, cost
 from contract.execution.tiles.limits import Tile
@@ -48,7 +49,7 @@ def in_stages(contraction: Contraction, limit: float, given: Tile) -> list[Stage
         return footprint.of_value(own, tile) + footprint.of_unpacking(own) * bool(tile)
 
     whole = Stage((), *everything, contraction, *choose(contraction, needs, limit, given))
-    if given or contraction.uses_dot:
+    if given or contraction.uses_dot or isinstance(contraction, SparseContraction):
         return [whole]
 
     def rank(stages: list[Stage], limit: float) -> tuple[float, int]:

@@ -64,20 +64,20 @@ class Flagged(Masked):
 
     def term(self, inputs: Parts, index: Any) -> Parts:
         *entries, flag = inputs
-        state = self.base.term(_moving_if(flag, entries), index)
+        state = self.base.term(moving_if(flag, entries), index)
         return *_where(flag, state, self.base.identity), flag
 
     absorb = Reducer.absorb
 
     def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
         both = a[-1] & b[-1]
-        total = self.base.merge(*(_moving_if(both, x[:-1]) for x in (a, b, inputs)))
+        total = self.base.merge(*(moving_if(both, x[:-1]) for x in (a, b, inputs)))
         return *_where(both, total, _where(a[-1], a[:-1], b[:-1])), a[-1] | b[-1]
 
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         return self.base.finish(state[:-1], inputs[:-1])
 
 
-def _moving_if(flag: Any, parts: Any) -> Parts:
+def moving_if(flag: Any, parts: Any) -> Parts:
     """The parts, with no derivative where `flag` is false, even if the slope there is NaN."""
     return tuple(jax.tree.map(lambda x: jnp.where(flag, x, lax.stop_gradient(x)), tuple(parts)))

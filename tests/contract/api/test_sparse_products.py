@@ -317,15 +317,11 @@ def test_a_plan_counts_the_edges():
 
 def test_refusals():
     a, x = sparse([1.0], [0], [1], (10**6, 10**6)), np.zeros(10**6, np.float32)
-    with pytest.raises(PlanError, match="the result is dense"):
+    with pytest.raises(PlanError, match=r"the result takes.*has a dense result"):
         matmul(a, a)
     with pytest.raises(PlanError, match="one is made dense"):
         einsum("ij,ij->", a, a)
-    with pytest.raises(PlanError, match="tile= cannot cut"):
-        einsum("ij,j->i", a, x, tile={"i": 10})
-    with pytest.raises(TypeError, match="take no sparse operand"):
-        contract.marginals("ij,j->", a, x, semiring="log")
-    with pytest.raises(TypeError, match="map_reduce takes none"):
-        contract.map_reduce("ij,j->i", a, x, map=jnp.add, reduce=jnp.add, identity=0)
+    with pytest.raises(TypeError, match="beside a sparse one must be dense"):
+        contract.map_reduce("ij,ij->i", a, a, map=jnp.add, reduce=jnp.add, identity=0)
     with pytest.raises(ValueError, match="pads its blocks"):
         matmul(scipy.sparse.bsr_array(np.eye(2)), x[:2], semiring="min_plus")

@@ -1,0 +1,1 @@
+"""Contractions that have sparse operands, whose indices arrive at run time."""
