@@ -7,9 +7,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import numpy as np
 
-from contract.api.intake import Accepted
+from contract.api.intake import Accepted, are_numpy
 from contract.api.narrowing import check_range, narrow, narrow_together
 from contract.api.tempering import tempered_job
 from contract.execution.contraction import Packed
@@ -46,7 +45,7 @@ def execute(
     if then:
         job, static = _followed_by, (then, job, static)
     given: Any
-    if packs and all(type(x) is np.ndarray for x in arrays):
+    if packs and are_numpy(arrays):
         given = Packed(narrow_together(arrays, signature))
     else:
         given = [narrow(x, position, signature) for position, x in enumerate(arrays)]

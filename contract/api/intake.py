@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import attrgetter, countOf
 from typing import Any, NamedTuple
 
 import jax
@@ -23,8 +25,7 @@ from semiring.operator import make_operator
 
 _PYTHON_SCALARS = (int, float, complex)
 _WEAK = {"i": 0, "u": 0, "f": 0.0, "c": 0j}
-_MOST_REMEMBERED = 64
-"""With more operands than this, hashing their forms takes as long as finding their signature."""
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 
 class Accepted(NamedTuple):
@@ -51,7 +52,7 @@ def accept(operands: Sequence[Any], ring: Semiring, widen: Widen | None = None) 
     if ring.softening:
         return _accept_softened(operands, ring.softening, widen)
     arrays, forms = as_arrays(operands, ring)
-    if ring.is_fixed and ring.lift is None and len(forms) <= _MOST_REMEMBERED:
+    if ring.is_fixed and ring.lift is None:
         return Accepted(arrays, *_remembered(forms, ring, widen, jax.enable_x64.value), ring)
     return _accept_arrays(arrays, forms, ring, widen)
 
@@ -171,11 +172,20 @@ def accept_preferring(operands: Sequence[Any], ring: Semiring, preferred: Any) -
     return accepted._replace(signature=accepted.signature.returning((dtype,)))
 
 
+def are_numpy(operands: Sequence[Any]) -> bool:
+    """True for plain NumPy arrays. A network's thousands then need no test each."""
+    return countOf(map(type, operands), np.ndarray) == len(operands)
+
+
 def as_arrays(operands: Sequence[Any], ring: Semiring | None) -> tuple[list[Any], tuple[Form, ...]]:
     """Each operand as an array, a Python number or a tuple of those, and its form.
 
     A tuple is one array if the elements of `ring` are scalars. With no ring it may have any length.
     """
+    if are_numpy(operands) and len(dtypes := set(map(_DTYPE, operands))) == 1:
+        (dtype,) = dtypes
+        if dtype.isnative:
+            return list(operands), tuple(zip(map(_SHAPE, operands), repeat((dtype, False))))
     arrays, forms = [], []
     for position, x in enumerate(operands):
         if type(x) is np.ndarray and x.dtype.isnative:

@@ -56,7 +56,10 @@ def narrow(x: Any, position: int, signature: Signature) -> Any:
 
 def narrow_together(arrays: Sequence[np.ndarray], signature: Signature) -> np.ndarray:
     """Arrays of one dtype, flattened, joined and narrowed."""
-    flat = np.concatenate(arrays, axis=None)
+    try:  # This takes a tenth of NumPy's time for each array, but only those in row-major order.
+        flat = np.frombuffer(b"".join(arrays), arrays[0].dtype)  # type: ignore[arg-type]
+    except TypeError:
+        flat = np.concatenate(arrays, axis=None)
     try:
         narrowed = narrow(flat, 0, signature)
         if not signature.algebra.is_plus_times or not _underflows(flat, narrowed).any():

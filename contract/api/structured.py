@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from contract.api.intake import are_numpy
 from contract.ir.layout import Structure
 from contract.operands.adjacency import Pattern
 from contract.operands.base import Structured
@@ -25,6 +26,8 @@ class Placeholder:
 def with_sparse(operands: Sequence[Any], ring: Semiring | None) -> list[Any]:
     """The operands, with a `Sparse` for each matrix of scipy or of JAX."""
     found = list(operands)
+    if are_numpy(operands):
+        return found
     for position in (i for i, x in enumerate(operands) if is_sparse(x)):
         # `sparse` refuses blocks that are padded with 0, which do no harm where that is zero.
         is_harmless = (
@@ -41,7 +44,7 @@ def patterns_of(operands: Sequence[Any]) -> dict[int, Pattern]:
 def taken_apart(operands: Sequence[Any], ring: Semiring | None) -> tuple[list[Any], Structures]:
     """What each operand stores, and the structures. With no ring, any tuple is one of parts."""
     arrays, structures = list(operands), []
-    for position, x in enumerate(operands):
+    for position, x in enumerate(() if are_numpy(operands) else operands):
         if isinstance(x, Structured | Placeholder):
             arrays[position] = x.stored
             structures.append((position, x.structure))

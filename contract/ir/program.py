@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +18,11 @@ Labels = tuple[int, ...]
 """Axes by name. A label is an index into `Program.sizes`."""
 
 _FOLDS_SHOWN = 12
+_COORDINATES, _DTYPE = operator.attrgetter("coordinates"), operator.attrgetter("dtype")
 
 
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=4096)
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The strides of a dense array of this shape."""
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
@@ -128,11 +132,13 @@ class Fold(NamedTuple):
     @property
     def is_stencil(self) -> bool:
         """True if an input has coordinates, so that its entries may repeat or be absent."""
-        return any(view.coordinates for view in self.inputs)
+        return any(map(_COORDINATES, self.inputs))
 
     @property
     def conversions(self) -> tuple[tuple[int, np.dtype], ...]:
         """The position and the stored dtype of each input that the reducer takes in another."""
+        if tuple(map(_DTYPE, self.inputs)) == self.reducer.dtypes:
+            return ()
         pairs = enumerate(zip(self.inputs, self.reducer.dtypes))
         return tuple([(i, view.dtype) for i, (view, dtype) in pairs if view.dtype != dtype])
 
@@ -144,10 +150,10 @@ class Shapes:
     buffers: Sequence[Buffer]
 
     def extent(self, labels: Sequence[int]) -> int:
-        return math.prod([self.sizes[label] for label in labels])
+        return math.prod(map(self.sizes.__getitem__, labels))
 
     def shape(self, labels: Sequence[int]) -> tuple[int, ...]:
-        return tuple([self.sizes[label] for label in labels])
+        return tuple(map(self.sizes.__getitem__, labels))
 
     def is_dense(self, view: View) -> bool:
         """True if the view's entries lie side by side, in row-major order."""
@@ -167,6 +173,18 @@ class Shapes:
             return self.is_whole(view)
         shape, pitches = self.buffers[view.buffer].shape, tuple([x.pitch for x in view.axes])
         return (self.stored_shape(view), pitches) == (shape, row_major(shape))
+
+    def pattern(self, fold: Fold) -> Hashable:
+        """A key that is equal for folds that differ only in their labels and where they lie."""
+        reducer, inputs, outputs, summed = fold
+        labels = outputs[0].labels + summed
+        number = dict(zip(labels, itertools.count())).get
+        key = [reducer, self.shape(labels), outputs[0] in inputs]
+        for _, dtype, own, strides, _, coordinates in inputs + outputs:
+            if coordinates:
+                return fold
+            key += dtype, tuple(map(number, own)), strides
+        return tuple(key)
 
     def bounds(self, fold: Fold) -> Coordinates:
         """The distinct conditions that some terms of the fold do not meet."""
@@ -191,7 +209,9 @@ class Program(Shapes):
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+        # Reducers are slow to hash, and the last one tells most programs apart.
+        reducers = [fold.reducer for fold in self.folds[-1:]]
+        return hash((self.sizes, self.results, *reducers, *[fold[1:] for fold in self.folds]))
 
     def __repr__(self) -> str:
         """One line for each fold. A buffer is `v3` and a label is `i0`, with its size at a sum."""
@@ -268,7 +288,8 @@ class Program(Shapes):
         builder = ProgramBuilder(self.sizes, self.buffers)
         for fold in self.folds:
             fold.reducer.expand(fold, builder)
-        return self.rebuilt(builder)
+        is_same = tuple(builder.folds) == self.folds
+        return self if is_same else self.rebuilt(builder)
 
     def rebuilt(self, builder: ProgramBuilder) -> Program:
         """The same arguments and results, by the builder's folds."""

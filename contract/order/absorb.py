@@ -93,4 +93,6 @@ class Hosts(Record):
         """Turn a tree of the core into a tree of the whole network."""
         count, made = (len(children) + 2) // 4, self.tree.made[0]
         numbers = np.append(self.values[:count], np.arange(made, made + count - 1))
-        return ints(np.append(self.tree.children[: 2 * made], numbers.take(children[2 * count :])))
+        return ints(
+            np.append(self.tree.children[: 2 * made], numbers[np.asarray(children[2 * count :])])
+        )

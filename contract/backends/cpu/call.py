@@ -6,7 +6,8 @@ and encodes all that as the call's one attribute.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -19,12 +20,18 @@ from contract.backends.cpu.runtime import handler, loading
 from contract.backends.cpu.runtime.arena import lay_out
 from contract.backends.cpu.runtime.launch import Call, Launch, Recipe, fallbacks
 from contract.backends.target import Target
-from contract.ir.program import Buffer, Fold, Program, View
+from contract.ir.program import Buffer, Fold, Program
 
 
 def scratch_bytes(program: Program) -> int:
     """The bytes of temporary buffers that the program's call asks XLA for."""
-    return lay_out(split_deep(program.expanded()))[1]
+    return lay_out(_staged(program))[1]
+
+
+@functools.lru_cache(maxsize=4)
+def _staged(program: Program) -> Program:
+    """This is cached since a program's memory is estimated just before it is lowered."""
+    return split_deep(program.expanded())
 
 
 def prepare(
@@ -32,30 +39,34 @@ def prepare(
 ) -> Call:
     """Compile the kernels of an expanded program, and encode its launches."""
     offsets, arena_bytes = lay_out(program)
-    slots = {buffer: i for i, buffer in enumerate((*range(program.arity), *program.results))}
+    ends = (*range(program.arity), *program.results)
+    places = {buffer: (slot, 0) for slot, buffer in enumerate(ends)}
+    places |= {buffer: (len(ends), offset) for buffer, offset in offsets.items()}
 
-    def place(view: View) -> tuple[int, int, int]:
-        buffer = program.buffers[view.buffer]
-        start = view.offset * buffer.dtype.itemsize
-        if view.buffer in offsets:
-            return len(slots), offsets[view.buffer] + start, 0
-        return slots[view.buffer], start, 0
-
+    # A network has thousands of folds, of far fewer patterns.
+    chosen: dict[Hashable, tuple[Launch, list[int]]] = {}
     numbers: dict[Recipe, int] = {}
-    chosen = [choose(program, fold, target) for fold in program.folds]
     launches = []
-    for fold, launch in zip(program.folds, chosen):
-        kernels = [numbers.setdefault(recipe, len(numbers)) for recipe in launch.recipes]
-        views = [place(view) for view in (*fold.inputs, *fold.outputs)]
+    for fold in program.folds:
+        if (known := chosen.get(pattern := program.pattern(fold))) is None:
+            launch = choose(program, fold, target)
+            kernels = [numbers.setdefault(recipe, len(numbers)) for recipe in launch.recipes]
+            known = chosen[pattern] = launch, kernels
+        launch, kernels = known
+        views: list[tuple[int, int, int]] = []
+        for buffer, _, _, _, offset, _ in fold.inputs + fold.outputs:
+            slot, start = places[buffer]
+            views.append((slot, start + offset * program.buffers[buffer].dtype.itemsize, 0))
         launches.append(handler.encode_launch(launch.tasks, kernels, views, launch.words))
     results = [program.buffers[buffer] for buffer in program.results]
     results += [Buffer((arena_bytes,), np.dtype("uint8"))] * bool(arena_bytes)
     words = handler.encode_call(launches, results)
-    return Call(loading.ffi_target(tuple(numbers), fallbacks(chosen)), words, results)
+    later = fallbacks([launch for launch, _ in chosen.values()])
+    return Call(loading.ffi_target(tuple(numbers), later), words, results)
 
 
 def for_program(program: Program, target: Target) -> Call:
-    return prepare(split_deep(program.expanded()), target)
+    return prepare(_staged(program), target)
 
 
 def lower(ctx: Any, operands: Sequence[Any], call: Call, repeats: int | None = None) -> list[Any]:

@@ -30,15 +30,17 @@ Axes = tuple[Axis, ...]
 def merged(axes: Iterable[Axis]) -> Axes:
     """The same positions in the same order, in as few axes as the strides allow."""
     result: list[Axis] = []
+    onward = None
     for axis in axes:
         if axis.extent == 1:
             continue
-        if result and axis.strides == tuple([s * result[-1].extent for s in result[-1].strides]):
+        if axis.strides == onward:
             result[-1] = Axis(result[-1].extent * axis.extent, result[-1].strides)
         else:
             result.append(axis)
+        onward = tuple([stride * axis.extent for stride in axis.strides])
     return tuple(result)
 
 
 def visits(axes: Axes) -> int:
-    return math.prod([axis.visits for axis in axes])
+    return math.prod([-(-extent // step) for extent, _, step in axes])

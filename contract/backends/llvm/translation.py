@@ -50,15 +50,7 @@ class Module(Function):
             with self.when(number.equals(position)):
                 arguments = [words[i] for i in range(method.__code__.co_argcount)]
                 self.leave(self.call(self.translated(method), arguments))
-        for function in self._functions.values():
-            self.declarations |= function.declarations
-        for function in self._functions.values():
-            del self.declarations[function.name]
-
-    @property
-    def text(self) -> str:
-        own = (x.text.replace("define", "define internal", 1) for x in self._functions.values())
-        return "\n".join([super().text, *own])
+        self.companions += self._functions.values()
 
     def translated(self, method: Callable[..., Any]) -> str:
         """The name of the method's function, which is added to the module if it is new."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from contract.backends.llvm.axes import Axes
+from contract.backends.llvm.axes import Axes, Axis
 from contract.backends.llvm.builder import I64, Value
 from contract.backends.llvm.memory import Pointer, stack
 from contract.backends.target import VectorUnit
 from contract.ir.tracing import TracedReducer, weight
 from semiring.expression import Expression, walk
 
+Offsets = tuple[int, ...]
 CONTIGUOUS, UNIFORM, SCATTERED = range(3)
 """The *modes* of a vector: its lanes lie side by side, all at one address, or anywhere."""
 QUAD = 4
@@ -38,33 +40,49 @@ def lanes_within(size: int, most: int) -> int:
     return min(most, 1 << size.bit_length() - 1)
 
 
-def split_off(axes: Axes, most: int, views: int, *, evenly: bool) -> tuple[list[list[int]], Axes]:
+def split_off(axes: Axes, most: int, views: int, *, evenly: bool) -> tuple[list[Offsets], Axes]:
     """Each view's offsets at up to `most` of the innermost visits, and the axes that are left.
 
     If `evenly`, it takes as few visits as leave the same number of repeats.
     """
-    offsets = [[0] for _ in range(views)]
-    rest = list(axes)
-    while rest and (room := most // len(offsets[0])) > 1:
-        axis = rest.pop(0)
-        count = -(-axis.visits // -(-axis.visits // room)) if evenly else min(axis.visits, room)
-        positions = [min(i * axis.step, axis.extent - axis.step) for i in range(count)]
-        offsets = [
-            [position * stride + offset for position in positions for offset in inner]
-            for stride, inner in zip(axis.strides, offsets)
-        ]
-        if count < axis.visits:
-            return offsets, (axis._replace(step=count * axis.step), *rest)
-    return offsets, tuple(rest)
+    taken, columns, rest = [], [], axes
+    while rest and most > 1:
+        (extent, strides, step), rest = rest[0], rest[1:]
+        visits = -(-extent // step)
+        count = -(-visits // -(-visits // most)) if evenly else min(visits, most)
+        taken.append((count, step, extent - step))
+        columns.append(strides)
+        most //= count
+        if count < visits:
+            rest = (Axis(extent, strides, count * step), *rest)
+            break
+    grid = tuple(taken)
+    return [_offsets(grid, own) for own in (zip(*columns) if grid else [()] * views)], rest
 
 
-def lay_lanes(axes: Axes, lanes: int, views: int) -> tuple[list[int], list[list[int]], Axes]:
+# These two are cached since the views of a network's many folds are of few kinds.
+@functools.lru_cache(maxsize=4096)
+def _offsets(grid: tuple[tuple[int, int, int], ...], strides: tuple[int, ...]) -> Offsets:
+    """One view's offsets, given each axis's count of visits, its step and its last position."""
+    offsets = [0]
+    for (count, step, last), stride in zip(grid, strides):
+        offsets = [min(i * step, last) * stride + x for i in range(count) for x in offsets]
+    return tuple(offsets)
+
+
+@functools.lru_cache(maxsize=4096)
+def _filled(offsets: Offsets, lanes: int) -> tuple[int, Offsets]:
+    offsets += offsets[-1:] * (lanes - len(offsets))
+    if offsets == tuple(range(lanes)):
+        return CONTIGUOUS, offsets
+    return SCATTERED if any(offsets) else UNIFORM, offsets
+
+
+def lay_lanes(axes: Axes, lanes: int, views: int) -> tuple[Sequence[int], Sequence[Offsets], Axes]:
     """Each view's mode and lane offsets, and the axes left over. Spare lanes repeat the last."""
     offsets, rest = split_off(axes, lanes, views, evenly=False)
-    offsets = [row + row[-1:] * (lanes - len(row)) for row in offsets]
-    ramp = list(range(lanes))
-    modes = [CONTIGUOUS if row == ramp else SCATTERED if any(row) else UNIFORM for row in offsets]
-    return modes, offsets, rest
+    modes, filled = zip(*[_filled(row, lanes) for row in offsets])
+    return modes, filled, rest
 
 
 @dataclass(frozen=True)

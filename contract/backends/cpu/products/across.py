@@ -7,6 +7,7 @@ summed axes are walked a few terms at a time over a whole block, so memory is re
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 
 from contract.backends.cpu.host import THREADS
@@ -45,12 +46,20 @@ def option(reducer: Reducer, kept: Axes, summed: Axes, unit: VectorUnit, most: i
     modes, _, rest = lay_lanes(kept, lanes, views)
     per_vector = axes.visits(summed) * (cycles + access(modes[:arity], lanes))
     per_vector += 3 + STORE * access(modes[arity:], lanes)
+    cycles = max(unroll, axes.visits(rest)) * per_vector
+    return Option(cycles, functools.partial(launch, reducer, kept, summed, lanes))
 
-    def launch(tasks: int) -> Launch:
-        words = _cut(kept, summed, views, lanes, unroll, tasks)
-        return Launch("thin, across outputs", (Recipe(build, (traced(reducer), lanes)),), *words)
 
-    return Option(max(unroll, axes.visits(rest)) * per_vector, launch)
+def launch(reducer: Reducer, kept: Axes, summed: Axes, lanes: int, tasks: int) -> Launch:
+    recipes, views, unroll = _kernel(reducer, lanes)
+    return Launch("thin, across outputs", recipes, *_cut(kept, summed, views, lanes, unroll, tasks))
+
+
+@functools.lru_cache(maxsize=512)
+def _kernel(reducer: Reducer, lanes: int) -> tuple[tuple[Recipe], int, int]:
+    """The recipes, the number of views and the unrolling."""
+    scalar, views = traced(reducer), len(reducer.dtypes) + len(reducer.results)
+    return (Recipe(build, (scalar, lanes)),), views, unroll_for(scalar)
 
 
 def prefetch_distances(every: Axes, onward: Axis | None, views: int) -> list[int]:
@@ -63,29 +72,29 @@ def prefetch_distances(every: Axes, onward: Axis | None, views: int) -> list[int
     ]
 
 
-@functools.lru_cache(maxsize=4096)
 def _cut(
     kept: Axes, summed: Axes, views: int, lanes: int, unroll: int, tasks: int
 ) -> tuple[int, list[int]]:
     """The number of tasks, at most `tasks`, and the kernel's words."""
     modes, offsets, rest = lay_lanes(kept, lanes, views)
     # A short table is quicker to build, and a long one pays only where there is depth to stream.
-    is_deep = axes.visits(summed) > _SHALLOW
+    depth = axes.visits(summed)
+    is_deep = depth > _SHALLOW
     most = _VECTORS if is_deep else _VECTORS // 4
     if is_deep:  # Each task reads a stretch of every term, and short stretches are slow.
         tasks = min(tasks, max(THREADS, axes.visits(rest) // (_VECTORS // 4)))
     most = max(unroll, min(most, axes.visits(rest) // tasks))
     vectors, outer = split_off(rest, most, views, evenly=True)
     count = len(vectors[0])
-    table = [offset for row in vectors for offset in row + row[-1:] * (-count % unroll)]
+    table = list(itertools.chain(*[row + row[-1:] * (-count % unroll) for row in vectors]))
     blocks = axes.visits(outer)
     share = -(-blocks // tasks)
     # What comes next is the next few terms, or else the next block.
     group = _TERMS // 2 if is_deep else _TERMS  # Fewer streams at once are faster.
     onward = summed[0]._replace(step=group) if is_deep else outer[0] if outer else None
     ahead = prefetch_distances(kept + summed, onward, views)
-    fields = (blocks, share, count, axes.visits(summed), group, *modes, *ahead)
-    lane_table = [offset for row in offsets for offset in row]
+    fields = (blocks, share, count, depth, group, *modes, *ahead)
+    lane_table = list(itertools.chain(*offsets))
     return -(-blocks // share), cursor.encode(fields, (outer, summed, lane_table, table))
 
 

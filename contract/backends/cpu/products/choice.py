@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from dataclasses import replace
 
 from contract.backends.cpu.host import THREADS, unit_for
@@ -31,8 +31,12 @@ _TASK_CYCLES = 40_000
 """Less work than this is not worth waking a thread for."""
 _TASKS_PER_THREAD = 4
 """With a few tasks each, threads that start late or run slowly still finish together."""
+_ZEROS = itertools.repeat(0)
 _TINY = 512
 """With fewer terms than this, choosing would take longer than any nest."""
+_MANY_BUFFERS, _SMALL = 64, 1 << 14
+"""A program with this many buffers is a network. Its folds are too many to choose for, or to need
+further kernels, up to this many terms. The `networks` benchmark set both."""
 
 
 def choose(program: Program, fold: Fold, target: Target) -> Launch:
@@ -57,18 +61,18 @@ def _cheapest(program: Program, fold: Fold, unit: VectorUnit, may_prune: bool) -
     strides = [view.stride_of for view in (*fold.inputs, *fold.outputs)]
 
     def axes_of(labels: Labels) -> Axes:
-        return axes.merged(
-            Axis(program.sizes[label], tuple([each.get(label, 0) for each in strides]))
-            for label in reversed(labels)
-        )
+        inward = labels[::-1]
+        columns = zip(*[map(each.get, inward, _ZEROS) for each in strides])
+        return axes.merged(map(Axis, program.shape(inward), columns))
 
     if scatter := argmax_scatter.option(program, fold, axes_of):
         return scatter.launch(_tasks(scatter.cycles))
     if may_prune and (sparse := significant_option.launch(program, fold, axes_of)):
         return sparse
     kept, summed = axes_of(fold.kept), axes_of(fold.summed)
-    if axes.visits(kept) * axes.visits(summed) < _TINY:
-        return _tiny(fold.reducer, kept, summed, unit)
+    least = _SMALL if len(program.buffers) >= _MANY_BUFFERS else _TINY
+    if program.extent(fold.kept + fold.summed) < least:
+        return across.launch(fold.reducer, kept, summed, traits(fold.reducer, unit)[0], 1)
     options = _thin_options(fold.reducer, kept, summed, unit)
     batch, rows, columns = sides(fold)
     for left, right in ((rows, columns), (columns, rows)) if rows else ():
@@ -82,12 +86,6 @@ def _cheapest(program: Program, fold: Fold, unit: VectorUnit, may_prune: bool) -
             options.append(dense_option.option(fold.reducer, each, shape, unit, may_prune))
     cycles, launch = min(options, key=lambda option: option.cycles)
     return launch(_tasks(cycles))
-
-
-@functools.lru_cache(maxsize=4096)
-def _tiny(reducer: Reducer, kept: Axes, summed: Axes, unit: VectorUnit) -> Launch:
-    """This is cached because a network has thousands of tiny folds, of few kinds."""
-    return across.option(reducer, kept, summed, unit).launch(1)
 
 
 def _tasks(cycles: float) -> int:

@@ -5,7 +5,7 @@ suites show whether they do.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from contract.backends.cpu.packing.lanes import SCATTERED, lanes_for
@@ -44,6 +44,6 @@ def traits(reducer: Reducer, unit: VectorUnit) -> tuple[int, int, float, int]:
     return lanes_for(scalar, unit), unroll_for(scalar), weight(walk(scalar.absorb)) / 3, views
 
 
-def access(modes: list[int], lanes: int) -> float:
+def access(modes: Sequence[int], lanes: int) -> float:
     """The cycles to load one vector in each of these modes."""
     return sum(_LANE_LOAD * lanes if mode == SCATTERED else _LOAD for mode in modes)

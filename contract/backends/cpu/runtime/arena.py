@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import heapq
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class _Life(NamedTuple):
     last: int
 
 
+@functools.lru_cache(maxsize=4)
 def lay_out(program: Program) -> tuple[dict[int, int], int]:
     """Each intermediate buffer's byte offset, and the size of the arena."""
     seen = {*range(program.arity), *program.results}

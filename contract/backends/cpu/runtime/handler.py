@@ -2,9 +2,10 @@
 
 A call has one attribute, an array of int64 words:
 
-    call:   repeats (0 or 1), number of launches, number of large results, those..., launches...
+    call:   repeats (0 or 1), number of launches, number of large results, those..., launches...,
+            the kernels' own words...
     large:  position among the results, bytes per repeat
-    launch: its length, tasks, kernels, views, kernel numbers..., views..., the kernels' own words
+    launch: its length, tasks, kernels, views, how far on its words are, kernel numbers..., views...
     view:   buffer (arguments, then results), byte offset, bytes per repeat
 
 Large results are advised to take huge pages. If `repeats` is set, all buffers have a leading axis
@@ -29,26 +30,40 @@ from contract.backends.llvm.memory import Pointer, stack
 from contract.ir.program import Buffer
 
 TABLE = "semiring_table"
-_LENGTH, _TASKS, _KERNELS, _VIEWS, _LAUNCH_HEADER = range(5)
+_LENGTH, _TASKS, _KERNELS, _VIEWS, _WORDS, _LAUNCH_HEADER = range(6)
 # A queue is on the heap and counts its holders, since a helper may start after the call is over.
 # Such a helper finds no task left, and reads nothing but the queue.
 _NEXT, _FINISHED, _HOLDERS, _FAILED, _COUNT, _LAUNCH, _TABLE, _QUEUE_HEADER = range(8)
 _MESSAGE = b"a semiring kernel could not allocate its buffers, or could not be loaded\0"
 
 
+Encoded = tuple[list[int], Sequence[int]]
+"""A launch, and its kernels' own words."""
+
+
 def encode_launch(
     tasks: int, kernels: Sequence[int], views: Sequence[tuple[int, int, int]], words: Sequence[int]
-) -> list[int]:
-    body = [*kernels, *[word for view in views for word in view], *words]
-    return [_LAUNCH_HEADER + len(body), tasks, len(kernels), len(views), *body]
+) -> Encoded:
+    length = _LAUNCH_HEADER + len(kernels) + 3 * len(views)
+    return [length, tasks, len(kernels), len(views), 0, *kernels, *itertools.chain(*views)], words
 
 
 def encode_call(
-    launches: list[list[int]], results: Sequence[Buffer], repeats: bool = False
+    launches: Sequence[Encoded], results: Sequence[Buffer], repeats: bool = False
 ) -> np.ndarray:
+    """Launches that have the same list of words share it, since XLA is slow to read them."""
     large = [(i, result.nbytes) for i, result in enumerate(results) if result.nbytes > HUGE_PAGE]
-    header = repeats, len(launches), len(large)
-    return np.array([*header, *itertools.chain(*large, *launches)], np.int64)
+    call = [repeats, len(launches), len(large), *itertools.chain(*large)]
+    end = len(call) + sum([len(launch) for launch, _ in launches])
+    shared: list[int] = []
+    starts: dict[int, int] = {}
+    for launch, words in launches:
+        if id(words) not in starts:
+            starts[id(words)] = end + len(shared)
+            shared += words
+        launch[_WORDS] = starts[id(words)] - len(call)
+        call += launch
+    return np.array(call + shared, np.int64)
 
 
 def repeated(words: np.ndarray, nbytes: Sequence[int]) -> np.ndarray:
@@ -88,7 +103,7 @@ def _work() -> Function:
     task = function.variable((queue + _NEXT).fetch_add(1))
     with function.repeat(lambda: task.get() < queue[_COUNT]):
         launch = Pointer.to(queue[_LAUNCH])
-        words = launch + _LAUNCH_HEADER + launch[_KERNELS] + launch[_VIEWS] * 3
+        words = launch + launch[_WORDS]
         status, tried = function.variable(DECLINED), function.variable(0)
         with function.repeat(lambda: status.get().equals(DECLINED)):
             number = launch[tried.get() + _LAUNCH_HEADER]
