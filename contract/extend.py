@@ -14,7 +14,10 @@ from contract.api.request import Request
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Region
 from contract.execution.operations import Operations
+from contract.execution.sweeps.sample import gumbel
 from contract.figures import humanize
+from contract.operands.adjacency import Pattern, pattern_of
 from contract.order import Optimize
 from contract.planning.schedule import Schedule
+from contract.primitives.concatenate import join, split
 from contract.primitives.rules import register_batching

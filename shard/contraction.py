@@ -1,14 +1,11 @@
-"""`ShardedContraction`: each device contracts its own block, then collectives add the results.
-
-`shard_map` needs blocks of one shape, so operands are padded. But each device first cuts its
-padding off again, and so no value or derivative ever meets it.
-"""
+"""`ShardedContraction`: each device contracts its own block, then collectives add the results."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -17,38 +14,51 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from contract.extend import Region, Schedule
-from semiring.elements import Parts, scalar
-from shard.collectives import Group, varying
-from shard.layout import MeshLayout, spec
-from shard.meshes import AnyMesh, per_device
+from contract.extend import Operations, Pattern, PlanError, Schedule, gumbel, humanize, join, split
+from semiring.algebra import Algebra, specialise
+from semiring.builtins import MAX_PLUS
+from semiring.elements import Parts
+from shard.argmax import extreme
+from shard.blocks import Inputs, Output, on_each_device, own_block, start
+from shard.collectives import Group
+from shard.layout import Axes, MeshLayout, spec
+from shard.meshes import AnyMesh
+
+_NO_INDEX = np.int32(-1)
 
 
 @dataclass(frozen=True, eq=False)
 class ShardedContraction:
-    """A layout on its mesh. The methods take and give whole arrays, inside `on_mesh`."""
+    """A layout on its mesh, with the methods of a `TiledContraction`.
+
+    They take and give whole arrays, inside `on_mesh`.
+    """
 
     whole: Schedule
     layout: MeshLayout
     mesh: AnyMesh
+    patterns: Mapping[int, Pattern] = field(default_factory=dict)
+    """Those of the sparse operands, which it needs only to run."""
+    conversion: Algebra | None = None
+    """The algebra in which to sample, if it is not the contraction's own."""
 
     @functools.cached_property
     def local(self) -> Schedule:
-        """The schedule that a device with full blocks runs."""
-        return self.whole.block(self.layout.extents)
+        """The schedule of the value on a device with full blocks."""
+        return self._block(self.layout.extents, self.layout.collective_bytes)
 
     @functools.cached_property
     def operand_specs(self) -> tuple[PartitionSpec, ...]:
-        """The sharding that each operand must have for none of its data to move."""
+        """The sharding that what each operand stores must have for none of its data to move."""
         equation, cuts = self.whole.equation, self.layout.storable(self.layout.cuts)
+
+        def of_dense(labels: tuple[int, ...], shape: tuple[int, ...]) -> Axes:
+            axes = enumerate(zip(labels, shape))
+            return tuple(k if size > 1 and labels.index(k) == i else None for i, (k, size) in axes)
+
         return tuple(
-            PartitionSpec(
-                *(
-                    cuts.get(label) if size > 1 and labels.index(label) == axis else None
-                    for axis, (label, size) in enumerate(zip(labels, shape))
-                )
-            )
-            for labels, shape in zip(equation.axes, equation.shapes)
+            spec(self.layout.stored(i) if i in equation.structures else of_dense(*pair), cuts)
+            for i, pair in enumerate(zip(equation.axes, equation.shapes))
         )
 
     @property
@@ -56,105 +66,162 @@ class ShardedContraction:
         """The sharding of the result."""
         return spec(self.whole.equation.output_axes, self.layout.storable(self.layout.result_cuts))
 
-    def value(self, operands: Sequence[Parts], captured: Parts = ()) -> Parts:
-        """As `Contraction.value`."""
-        layout, zero = self.layout, self.layout.contraction.algebra.zero
+    @property
+    def listed(self) -> Any:
+        return self.whole.equation.listed()[0]
 
-        def on_device(operands: Sequence[Parts], captured: Parts) -> Parts:
-            parts = self._own_block("value", zero, operands, captured)
-            if not layout.reduced:
-                return parts
-            group, axis = self._group(captured), layout.scattered
+    def converted(self, algebra: Algebra) -> ShardedContraction:
+        self.whole.tiling.converted(algebra)  # This refuses what one device cannot sample either.
+        return replace(self, conversion=algebra)
+
+    def value(self, operands: Sequence[Parts], captured: Parts = ()) -> Parts:
+        layout, algebra = self.layout, self.layout.contraction.algebra
+
+        def on_block(runner: Any, inputs: Inputs) -> Parts:
+            return runner.value(inputs.operands, inputs.captured)
+
+        def added(parts: Parts, inputs: Inputs) -> Parts:
+            group, axis = self._group(inputs.captured), layout.scattered
             return group.all_reduce(parts) if axis is None else group.reduce_scatter(parts, axis)
 
-        parts = self._on_each_device(on_device, self._padded_spec, operands, captured)
-        if isinstance(self.mesh, AbstractMesh) and layout.contraction.algebra.is_plus_times:
+        inputs, outputs = Inputs(operands, self.patterns, captured), self._results(algebra.zero)
+        parts = self._run(on_block, added, inputs, outputs, layout.collective_bytes)
+        if isinstance(self.mesh, AbstractMesh) and algebra.is_plus_times:
             return (_tied_to(operands, parts[0]),)
         return parts
 
     def decode(self, operands: Sequence[Parts], captured: Parts = ()) -> Parts:
-        """The value, and along a new first axis the winner's index for each summed label."""
         layout, contraction = self.layout, self.layout.contraction
-        nothing = (*contraction.algebra.zero, np.full(len(contraction.summed), -1, np.int32))
 
-        def on_device(operands: Sequence[Parts], captured: Parts) -> Parts:
-            value, indices = self._own_block("decode", nothing, operands, captured)
-            if not layout.reduced:
-                return value, indices
-            starts = sum(
-                self._start(label) * (np.array(contraction.summed) == label)
-                for label in layout.summed
+        def on_block(runner: Any, inputs: Inputs) -> Parts:
+            return runner.decode(inputs.operands, inputs.captured)
+
+        def best(found: Parts, inputs: Inputs) -> Parts:
+            group = self._group(inputs.captured)
+            return group.best(found[0], self._placed(found[1]), layout.scattered)
+
+        outputs = self._results(contraction.algebra.zero)
+        outputs += self._results((_NO_INDEX,), len(contraction.summed))
+        inputs = Inputs(operands, self.patterns, captured)
+        return self._run(on_block, best, inputs, outputs, layout.choice_bytes(1))
+
+    def sample(
+        self, operands: Sequence[Parts], captured: Parts, key: Any, shape: tuple[int, ...]
+    ) -> Parts:
+        """Each device draws from its own terms, and wins in proportion to their sum.
+
+        The value that it returns is only finite where the sum of all terms is.
+        """
+        layout, contraction = self.layout, self.layout.contraction
+        algebra = self.conversion or contraction.algebra
+
+        def own_keys(key: Any) -> Any:
+            number = lax.axis_index(layout.used) if layout.used else 0
+            return jax.random.split(jax.random.fold_in(key, number))
+
+        def on_block(runner: Any, inputs: Inputs) -> Parts:
+            runner = runner.converted(algebra) if self.conversion else runner
+            value, draws = runner.sample(inputs.operands, inputs.captured, inputs.key[0], shape)
+            return jnp.broadcast_to(value, draws.shape[1:]), draws
+
+        def race(found: Parts, inputs: Inputs) -> Parts:
+            value, draws = found
+            noise = gumbel(inputs.key[1], value.shape, value.dtype)
+            score = value - extreme(value, layout.reduced, least=False) + noise
+            greatest = Operations(specialise(MAX_PLUS, algebra.dtypes)[0], (), contraction.target)
+            axis = None if layout.scattered is None else len(shape) + layout.scattered
+            return Group(greatest, layout.reduced).best(score, self._placed(draws), axis)
+
+        outputs = self._results(algebra.zero, *shape)
+        outputs += self._results((_NO_INDEX,), len(contraction.summed), *shape)
+        inputs = Inputs(*lax.stop_gradient((operands, self.patterns, captured)), key)
+        reserved = layout.choice_bytes(math.prod(shape))
+        return self._run(on_block, race, inputs, outputs, reserved, own_keys)
+
+    def marginals(self, operands: Sequence[Parts], captured: Parts = ()) -> list[Parts]:
+        layout, zero = self.layout, self.layout.contraction.algebra.zero
+        arrays = [(layout.stored(i), layout.local.stored_shape(i)) for i in range(len(operands))]
+        outputs = [Output(labels, shape, x) for labels, shape in arrays for x in zero]
+        # Marginals that lack the same cut labels are added up together, in one collective.
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for i, (labels, _) in enumerate(arrays):
+            groups.setdefault(layout.cut_outside(labels), []).append(i)
+
+        def on_block(runner: Any, inputs: Inputs) -> Parts:
+            return sum(runner.marginals(inputs.operands, inputs.captured), ())
+
+        def added(found: Parts, inputs: Inputs) -> Parts:
+            totals, target = _in_groups(found, len(zero)), layout.contraction.target
+            for lacking, members in groups.items():
+                if lacking:
+                    flat = tuple(join(x, target) for x in zip(*(totals[i] for i in members)))
+                    flat = self._group(inputs.captured, lacking).all_reduce(flat)
+                    shapes = [arrays[i][1] for i in members]
+                    for i, parts in zip(members, zip(*(split(x, shapes, target) for x in flat))):
+                        totals[i] = parts
+            return sum(totals, ())
+
+        reserved = sum(layout.marginal_bytes(*array) for array in arrays)
+        inputs = Inputs(operands, self.patterns, captured)
+        return _in_groups(self._run(on_block, added, inputs, outputs, reserved), len(zero))
+
+    def _block(self, sizes: Mapping[int, int], collective: int) -> Schedule:
+        """The schedule of a block, beside whose steps the collective needs so many bytes."""
+        limit = self.whole.options.limit
+        if limit and collective > limit.bytes:
+            raise PlanError(
+                f"the collective needs {humanize(collective, 'B')} on each device, and max_bytes "
+                f"is {humanize(int(limit.bytes), 'B')}. Raise max_bytes, or cut an output label."
             )
-            indices = jnp.where(indices < 0, -1, indices + _leading(starts, value.ndim))
-            return self._group(captured).best(value, indices, layout.scattered)
+        return self.whole.block(sizes, collective)
 
-        out_specs = self._padded_spec, PartitionSpec(None, *self._padded_spec)
-        return self._on_each_device(on_device, out_specs, operands, captured)
-
-    @property
-    def _padded_spec(self) -> PartitionSpec:
-        return spec(self.layout.contraction.output, self.layout.result_cuts)
-
-    def _group(self, captured: Parts) -> Group:
+    def _run(
+        self,
+        on_block: Callable[[Any, Inputs], Sequence[Any]],
+        combine: Callable[[Parts, Inputs], Parts],
+        inputs: Inputs,
+        outputs: list[Output],
+        collective: int,
+        own_keys: Callable[[Any], Any] = lambda key: key,
+    ) -> Parts:
+        """`on_block` of each device's runner, and then `combine` if they share any output."""
         layout = self.layout
-        return Group(layout.contraction.operations(captured), layout.reduced, layout.idle)
 
-    def _start(self, label: int) -> Any:
-        return lax.axis_index(self.layout.cuts[label]) * self.layout.extents[label]
+        def with_runner(sizes: Mapping[int, int], inputs: Inputs) -> Sequence[Any]:
+            runner = self._block(sizes, collective).tiling
+            own = replace(runner, patterns=inputs.patterns) if inputs.patterns else runner
+            return on_block(own, inputs)
 
-    def _on_each_device(
-        self, on_device: Any, out_specs: Any, operands: Sequence[Parts], captured: Parts
-    ) -> Parts:
-        layout, contraction = self.layout, self.layout.contraction
-        sizes = {label: extent * layout.count(label) for label, extent in layout.extents.items()}
-        padded = [
-            tuple(_padded(part, labels, sizes) for part in parts)
-            for parts, labels in zip(operands, contraction.inputs)
-        ]
-        in_specs = [spec(labels, layout.cuts) for labels in contraction.inputs], PartitionSpec()
-        results = per_device(on_device, self.mesh, in_specs, out_specs)(padded, captured)
-        whole = tuple(map(slice, contraction.shape(contraction.output)))
-        return tuple(x[..., *whole] for x in results)
+        def on_device(inputs: Inputs) -> Parts:
+            inputs = inputs._replace(key=own_keys(inputs.key))
+            found = own_block(with_runner, layout, inputs, outputs)
+            is_shared = any(layout.cut_outside(output.labels) for output in outputs)
+            return tuple(combine(found, inputs)) if is_shared else found
 
-    def _own_block(
-        self, method: str, nothing: Parts, operands: Sequence[Parts], captured: Parts
-    ) -> Parts:
-        """Run `method` on this device's block and pad its results, or give `nothing` if empty."""
-        layout, contraction = self.layout, self.layout.contraction
-        # The cast stays outside the branches, since its derivative is a collective of all devices.
-        arrays, tree = jax.tree.flatten((operands, captured))
-        axes = tuple(axis for own in layout.cuts.values() for axis in own)
-        operands, captured = jax.tree.unflatten(tree, varying(arrays, axes))
+        return on_each_device(on_device, layout, self.mesh, inputs, outputs, layout.result_cuts)
 
-        def alike(results: list[Any], operands: Sequence[Parts]) -> Parts:
-            """Type the results as varying, since all branches need one type, even for constants."""
-            return varying([*results, operands[0][0]], axes)[:-1]
+    def _results(self, fills: Parts, *leading: int) -> list[Output]:
+        """Arrays that have the output's axes, behind some of their own."""
+        local = self.layout.local
+        labels, shape = (None,) * len(leading) + local.output, leading + local.shape(local.output)
+        return [Output(labels, shape, fill) for fill in fills]
 
-        def branch(region: Region) -> Callable[..., Parts]:
-            def contract_block(operands: Sequence[Parts], captured: Parts) -> Parts:
-                sizes = {label: each.size for label, each in region.items()}
-                _, own = contraction.block(operands, dict.fromkeys(sizes, 0), sizes)
-                results = getattr(self.whole.block(sizes).tiling, method)(own, captured)
-                return alike([_padded(x, contraction.output, layout.extents) for x in results], own)
+    def _group(self, captured: Parts, labels: tuple[int, ...] | None = None) -> Group:
+        """The devices along these cut labels, or by default along the summed ones."""
+        layout = self.layout
+        labels = layout.summed if labels is None else labels
+        operations = layout.contraction.operations(captured)
+        return Group(operations, layout.axes_of(labels), layout.idle(labels))
 
-            return contract_block
+    def _placed(self, indices: Any) -> Any:
+        """Indices within this device's block, as indices within the whole."""
+        summed = np.array(self.layout.contraction.summed).reshape(-1, *[1] * (indices.ndim - 1))
+        starts = sum(start(self.layout, k) * (summed == k) for k in self.layout.summed)
+        return jnp.where(indices < 0, -1, indices + starts)
 
-        def empty(operands: Sequence[Parts], captured: Parts) -> Parts:
-            shape = layout.local.shape(contraction.output)
-            filled = [jnp.broadcast_to(_leading(x, len(shape)), x.shape + shape) for x in nothing]
-            return alike(filled, operands)
 
-        regions = contraction.regions(layout.extents)
-        branches = [*map(branch, regions), *[empty] * layout.has_empty_blocks]
-        if len(branches) == 1:
-            return branches[0](operands, captured)
-        is_here = [self._is_in(region) for region in regions]
-        return lax.switch(jnp.argmax(jnp.array([*is_here, True])), branches, operands, captured)
-
-    def _is_in(self, region: Region) -> Any:
-        offsets = jnp.stack([self._start(label) - span.start for label, span in region.items()])
-        lengths = np.array([span.size * span.blocks for span in region.values()])
-        return jnp.all((offsets >= 0) & (offsets < lengths))
+def _in_groups(arrays: Parts, size: int) -> list[Parts]:
+    return [arrays[i : i + size] for i in range(0, len(arrays), size)]
 
 
 def _tied_to(operands: Sequence[Parts], result: Any) -> Any:
@@ -165,17 +232,3 @@ def _tied_to(operands: Sequence[Parts], result: Any) -> Any:
     """
     never = jnp.stack([jnp.any(jnp.atleast_1d(x)[:0]) for (x,) in operands]).any()
     return jnp.where(never, 0, result)
-
-
-def _padded(x: Any, labels: tuple[int, ...], sizes: Mapping[int, int]) -> Any:
-    """`x`, whose last axes are `labels`, grown to `sizes`."""
-    own = x.shape[x.ndim - len(labels) :]
-    widths = [(0, sizes.get(label, size) - size, 0) for label, size in zip(labels, own)]
-    if not any(high for _, high, _ in widths):
-        return x
-    return lax.pad(x, scalar(x.dtype, 0), [(0, 0, 0)] * (x.ndim - len(labels)) + widths)
-
-
-def _leading(x: Any, rank: int) -> Any:
-    """`x` with `rank` more axes of size 1 behind its own."""
-    return x.reshape(x.shape + (1,) * rank)

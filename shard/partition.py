@@ -11,6 +11,7 @@ from typing import Any
 from jax.sharding import PartitionSpec
 
 from contract.extend import MeshAxes, PlanError, Schedule, cuts_of, mesh_axes
+from shard.labels import CuttableLabels
 from shard.layout import MeshLayout
 
 Partition = Mapping[Hashable, str | Sequence[str] | None]
@@ -40,7 +41,7 @@ def requested_layout(
     whole: Schedule, axes: Mapping[str, int], partition: FrozenPartition, scatter: Hashable | None
 ) -> MeshLayout:
     """The layout that `partition=` and `scatter=` ask for."""
-    equation, contraction = whole.equation, whole.contraction
+    equation, cuttable = whole.equation, CuttableLabels(whole)
     cuts: dict[int, MeshAxes] = {}
     users: dict[str, Hashable] = {}
     for name, own in partition:
@@ -58,18 +59,19 @@ def requested_layout(
                 )
             users[axis] = name
         if own:
-            cuts[label] = own
+            label = cuttable.cut_for(label)
+            cuts[label] = cuts.get(label, ()) + own
     target = _scatter_label(whole, scatter)
     if target is not None and target not in cuts and set(cuts) <= set(equation.output_axes):
         # Nothing is reduced, so the label is cut from the start, by the axes that are left.
-        cuts[target] = tuple(axis for axis in axes if axis not in users)
+        cuts[cuttable.cut_for(target)] = tuple(axis for axis in axes if axis not in users)
         if not cuts[target]:
             raise PlanError(
                 f'scatter="{scatter}" has no mesh axis to cut it: partition= puts them all on '
                 f'other output labels. Put one on "{scatter}" or on a summed label.'
             )
-    cuts = {label: own for label, own in cuts.items() if _can_cut(whole, label)}
-    return MeshLayout(contraction, axes, cuts, target if _can_cut(whole, target) else None)
+    cuts = {label: own for label, own in cuts.items() if label in cuttable.names}
+    return replace(_uncut(cuttable, axes, target), cuts=cuts)
 
 
 def cheapest_layout(
@@ -79,32 +81,47 @@ def cheapest_layout(
     scatter: Hashable | None,
 ) -> MeshLayout:
     """The cuts that the operands have, and for the other axes the cheapest that a search finds."""
-    equation, contraction = whole.equation, whole.contraction
-    target = _scatter_label(whole, scatter)
-    target = target if _can_cut(whole, target) else None
+    equation, contraction, cuttable = whole.equation, whole.contraction, CuttableLabels(whole)
+    uncut = _uncut(cuttable, axes, _scatter_label(whole, scatter))
     # Where operands disagree, the smaller one moves.
-    by_size = sorted(enumerate(specs), key=lambda pair: -math.prod(equation.shapes[pair[0]]))
-    cuts = cuts_of(
-        equation, dict(by_size), () if 0 in equation.sizes else range(len(equation.sizes))
-    )
+    shapes = equation.stored_shapes
+    by_size = sorted(enumerate(specs), key=lambda pair: -math.prod(shapes[pair[0]]))
+    cuts = cuts_of(equation, dict(by_size), cuttable.names)
     work: Counter[int] = Counter()
     for step in contraction.steps:
-        visited = step.kept + step.summed
+        visited = _visited(uncut, step)
         work.update(dict.fromkeys(visited, contraction.extent(visited)))
-    busiest = [label for label, _ in work.most_common(_CANDIDATES)]
-    labels = [k for k in dict.fromkeys([target, *busiest]) if k is not None and _can_cut(whole, k)]
+    busiest = [label for label, _ in work.most_common() if label in cuttable.names][:_CANDIDATES]
+    labels = [k for k in dict.fromkeys([uncut.scatter, *busiest]) if k in cuttable.names]
+    limit = whole.options.limit.bytes if whole.options.limit else math.inf
 
     def search(cuts: dict[int, MeshAxes]) -> MeshLayout:
-        beam = [MeshLayout(contraction, axes, cuts, target)]
+        beam = [replace(uncut, cuts=cuts)]
         taken = {axis for own in cuts.values() for axis in own}
         for axis in sorted(axes, key=lambda axis: -axes[axis]):
             if axis not in taken and axes[axis] > 1:
                 beam += [_with_cut(layout, label, axis) for layout in beam for label in labels]
-                beam = sorted(beam, key=lambda each: _cost(each, cuts))[:_BEAM]
+                beam = sorted(beam, key=lambda each: _cost(each, cuts, limit))[:_BEAM]
         return beam[0]
 
     best = search(cuts)
     return min(best, search({}), key=_misses_scatter) if _misses_scatter(best) else best
+
+
+def _uncut(cuttable: CuttableLabels, axes: Mapping[str, int], scatter: int | None) -> MeshLayout:
+    whole = cuttable.whole
+    if scatter is not None and (whole.is_empty or whole.equation.sizes[scatter] == 1):
+        scatter = None
+    return MeshLayout(whole.contraction, axes, {}, scatter, frozenset(cuttable.edges.values()))
+
+
+def _visited(layout: MeshLayout, step: Any) -> tuple[int, ...]:
+    """The labels of a step's terms. A sparse matrix has its edges for its rows and columns."""
+    labels, own = step.kept + step.summed, layout.contraction
+    for i in own.layouts.keys() & step.sources:
+        if edges := layout.edges.intersection(stored := layout.stored(i)):
+            labels = (*(k for k in labels if k in stored or k not in own.inputs[i]), *edges)
+    return labels
 
 
 def _with_cut(layout: MeshLayout, label: int, axis: str) -> MeshLayout:
@@ -115,20 +132,16 @@ def _misses_scatter(layout: MeshLayout) -> bool:
     return layout.scatter is not None and layout.scatter not in layout.storable(layout.result_cuts)
 
 
-def _cost(layout: MeshLayout, followed: Mapping[int, MeshAxes]) -> tuple[bool, bool, float]:
-    """A sort key: first avoid moving operands, then honour `scatter=`, then save bytes and work."""
+def _cost(layout: MeshLayout, followed: Mapping[int, MeshAxes], limit: float) -> tuple[float, ...]:
+    """A sort key: avoid moving operands, honour `scatter=` and `limit`, and save bytes and work."""
     local = layout.local
-    terms = sum(local.extent(step.kept + step.summed) for step in local.steps)
+    terms = sum(local.extent(_visited(layout, step)) for step in local.steps)
     largest = max((local.extent(step.kept) for step in local.steps[:-1]), default=0)
     memory = layout.operand_bytes + layout.result_bytes + layout.collective_bytes
     memory += largest * local.algebra.itemsize
     moves = not all(map(layout.divides, followed))
-    return moves, _misses_scatter(layout), memory + layout.traffic_bytes + terms / _TERMS_PER_BYTE
-
-
-def _can_cut(whole: Schedule, label: int | None) -> bool:
-    """True unless the label has size 1, or the contraction has no terms and so does not run."""
-    return label is not None and whole.equation.sizes[label] > 1 and 0 not in whole.equation.sizes
+    cost = memory + layout.traffic_bytes + terms / _TERMS_PER_BYTE
+    return moves, _misses_scatter(layout), layout.collective_bytes > limit, cost
 
 
 def _label(whole: Schedule, name: Hashable, option: str) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from contract.extend import MeshAxes, humanize
 from semiring.display import html_table, text_table
 from shard.contraction import ShardedContraction
+from shard.labels import CuttableLabels
 
 _MOST_LABELS = 12
 """A table of more labels than this shows only those that are cut."""
@@ -22,13 +23,19 @@ class LabelReport(NamedTuple):
     """The largest extent of the label on any device."""
 
 
+def partition(sharded: ShardedContraction) -> dict[Hashable, MeshAxes]:
+    names = CuttableLabels(sharded.whole).names
+    return {names[label]: axes for label, axes in sorted(sharded.layout.cuts.items())}
+
+
 def labels(sharded: ShardedContraction) -> dict[Hashable, LabelReport]:
     equation, layout = sharded.whole.equation, sharded.layout
+    cuts = partition(sharded)
     return {
         name: LabelReport(
             "parallel" if label in equation.output_axes else "reduction",
             size,
-            layout.cuts.get(label, ()),
+            cuts.get(name, ()),
             layout.extents.get(label, size),
         )
         for label, (name, size) in enumerate(zip(equation.names, equation.sizes))
@@ -40,7 +47,7 @@ def memory(sharded: ShardedContraction) -> dict[str, int]:
     layout = sharded.layout
     held = {
         "operands": layout.operand_bytes,
-        "temporaries": sharded.local.peak_bytes,
+        "temporaries": sharded.local.peak_bytes - layout.collective_bytes,
         "the collective": layout.collective_bytes,
         "the result": layout.result_bytes,
     }
@@ -57,6 +64,11 @@ def _summary(sharded: ShardedContraction, local: str) -> list[str]:
     else:
         lines.append(f"Collective: {layout.collective} over {', '.join(map(str, layout.reduced))}")
     lines.append(f"Bytes per device: {humanize(sum(memory(sharded).values()), 'B')} ({shares})")
+    lines += [
+        f"Operand {i} is cut by its edges over {', '.join(map(str, axes))}."
+        for i in sharded.listed
+        if (axes := layout.edge_axes(i))
+    ]
     if layout.scatter is not None and layout.reduced and layout.scattered is None:
         lines.append(f'"{names[layout.scatter]}" does not divide evenly, so it is not scattered.')
     return lines + [

@@ -37,8 +37,13 @@ def cuts_of(
     """
     cuts: dict[int, MeshAxes] = {}
     taken: set[str] = set()
-    for operand, spec in specs.items():
-        for label, size, entry in zip(equation.axes[operand], equation.shapes[operand], spec):
+    (layouts, hidden), shapes = equation.layouts(), equation.stored_shapes
+    for i, spec in specs.items():
+        # Of what is structured, only an axis that a label runs along wholly passes its cut on.
+        axes = layouts[i].whole_labels(equation.sizes + hidden) if i in layouts else equation.axes[i]
+        for label, size, entry in zip(axes, shapes[i], spec):
+            if label is None:
+                continue
             own, known = mesh_axes(entry), cuts.get(label, ())
             finer = own[len(known) :]
             is_new = finer and own[: len(known)] == known and taken.isdisjoint(finer)
@@ -115,10 +120,6 @@ def with_auto_axes(
         return auto_region(body, mesh, tuple(specs) if any(map(any, specs)) else PartitionSpec())(
             given, *rest
         )
-    layouts, hidden = equation.layouts()
-    for i, layout in layouts.items():  # Only an axis that a label runs along wholly passes its cut.
-        whole = zip(layout.whole_labels(equation.sizes + hidden), equation.axes[i], specs[i])
-        specs[i] = PartitionSpec(*(cut if own == label else None for own, label, cut in whole))
     cuts = cuts_of(equation, dict(enumerate(specs)), equation.output_axes)
     output = [cuts.get(label) for label in equation.output_axes]
     if cuts and rest[1:]:  # `sample` takes a key, and puts the axes of its draws in front.
