@@ -1,6 +1,7 @@
 """What `shard` builds on. This module only re-exports, and none of it is public."""
 # ruff: noqa: F401
 
+from contract.algorithms.closure.blocked import ROWS
 from contract.api.closure import closure
 from contract.api.device_grid import DeviceGrid
 from contract.api.errors import error_prefix

@@ -60,11 +60,8 @@ def _checked(sources: Any, routes: bool, ring: Semiring, a: Any) -> Any:
     with error_prefix("closure"):
         graph = Graph.of(a, ring, may_lack_star=sources is not None)
         n = graph.shape[-1]
-        if routes and not graph.routine.kleene.algebra.selects:
-            raise ValueError(
-                f'semiring "{graph.accepted.ring.name}" adds routes up and does not select one, so '
-                "it has no predecessors. Use one whose add is max or min."
-            )
+        if routes:
+            graph.check_routes()
         sources = None if sources is None else _as_sources(sources, n)
         method = _method(graph, sources)
         _require_room(graph, method, sources, routes)

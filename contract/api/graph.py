@@ -96,6 +96,13 @@ class Graph(NamedTuple):
         accepted = accepted._replace(signature=signature, captured=captured)
         return Graph(accepted, Elimination(kleene, current_target()), shape, entries)
 
+    def check_routes(self) -> None:
+        if not self.routine.kleene.algebra.selects:
+            raise ValueError(
+                f'semiring "{self.accepted.ring.name}" adds routes up and does not select one, so '
+                "it has no predecessors. Use one whose add is max or min."
+            )
+
     def require_room(self, entries: int, terms: int) -> None:
         """Refuse a closure with too many entries or terms for a device."""
         require_room(_COPIES * entries * self.accepted.signature.algebra.itemsize, 2 * terms)

@@ -32,6 +32,11 @@ class LocalMatrix:
         """Broadcast `panel` along `axis`, from the one device for which `is_held` is true."""
         return panel
 
+    def panel(self, x: Any, first: Any, width: int, axis: int) -> Any:
+        """The `width` rows or columns from `first` on, as far as they cross this device's part."""
+        at = first - self.origin(axis)
+        return self.share(_slice(x, at, width, axis), (at >= 0) & (at < x.shape[axis]), axis)
+
 
 def eliminate(
     operations: Operations,
@@ -56,7 +61,7 @@ def eliminate(
             return _slice(part, at[axis], width, axis)
 
         def take(parts: Parts, axis: int) -> Parts:
-            return tuple(local.share(cut(part, axis), held[axis], axis) for part in parts)
+            return tuple(local.panel(part, first, width, axis) for part in parts)
 
         def put(parts: Parts, panel: Parts, axis: int) -> Parts:
             news = (jnp.where(held[axis], new, cut(part, axis)) for part, new in zip(parts, panel))
@@ -74,7 +79,7 @@ def eliminate(
 
 def padded(x: Parts, zero: Parts, size: int) -> Parts:
     """The graph with lone vertices added, up to `size`."""
-    extra = [(0, 0, 0)] * (x[0].ndim - 2) + [(0, size - x[0].shape[-1], 0)] * 2
+    extra = [(0, 0, 0)] * (x[0].ndim - 2) + [(0, size - n, 0) for n in x[0].shape[-2:]]
     return tuple(lax.pad(part, lax.full_like(part, z, shape=()), extra) for part, z in zip(x, zero))
 
 

@@ -33,7 +33,7 @@ def predecessors(
 ) -> Any:
     """The tables of a batch. A vertex whose distance is unbounded or NaN precedes itself."""
     distances, edges, captured = lax.stop_gradient((distances, edges, captured))
-    reducer = Selection(algebra, 2, indexed=True)
+    reducer = Selection(algebra, 2)
     vertices = jnp.arange(edges.shape[-1], dtype=INDEX)
     diagonal = (vertices[:, None] == vertices)[None]
     edges = jnp.where(diagonal, algebra.zero[0], edges)
@@ -41,12 +41,28 @@ def predecessors(
     # better a route, rounding round a cycle may pass for a detour, so all edges are kept.
     has_gains = reducer.beats(edges, algebra.one[0]).any((1, 2), keepdims=True)
     useful = jnp.where(reducer.beats(distances, edges) & ~has_gains, algebra.zero[0], edges)
-    inputs = [(distances, (0, 1, 2)), (useful, (0, 2, 3)), *((x, (0,)) for x in captured)]
-    # Transposed, the edges are the kernel's left operand, of which it skips single entries.
-    argmax = fold(reducer, inputs, (0, 3, 1), target)[1].swapaxes(1, 2)
-    guesses = jnp.where(diagonal, -1, argmax)
+    guesses = jnp.where(diagonal, -1, last_edges(algebra, distances, useful, captured, target)[1])
     guesses = jnp.where(is_lost(algebra, distances), vertices[None, None], guesses)
-    return _Trees(algebra, target)(distances, edges, guesses, *captured)[0]
+    return Trees(algebra, target)(distances, edges, guesses, *captured)[0]
+
+
+def last_edges(
+    algebra: Algebra, distances: Any, edges: Any, captured: Parts, target: Target
+) -> Parts:
+    """The products of a batch of distances and edges, and where each winning edge starts."""
+    inputs = [(distances, (0, 1, 2)), (edges, (0, 2, 3)), *((x, (0,)) for x in captured)]
+    # Transposed, the edges are the kernel's left operand, of which it skips single entries.
+    found = fold(Selection(algebra, 2, indexed=True), inputs, (0, 3, 1), target)
+    return tuple(x.swapaxes(1, 2) for x in found)
+
+
+def in_cyclic_rows(guesses: Any) -> Any:
+    """True for the vertices that have a predecessor, in the rows whose guesses have a cycle."""
+    vertices = jnp.arange(len(guesses), dtype=INDEX)
+    parents = jnp.where(guesses < 0, vertices, guesses)
+    is_open = parents != vertices
+    ends = lax.fori_loop(0, len(guesses).bit_length(), lambda _, p: along(p, p), parents)
+    return is_open & along(is_open, ends).any(1, keepdims=True)
 
 
 def is_lost(algebra: Algebra, distances: Any) -> Any:
@@ -56,7 +72,7 @@ def is_lost(algebra: Algebra, distances: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Trees(ItemwiseRoutine):
+class Trees(ItemwiseRoutine):
     """From distances, edges and guessed predecessors, a table in which no row has a cycle."""
 
     algebra: Algebra
@@ -79,12 +95,11 @@ class _Trees(ItemwiseRoutine):
         return [Buffer(shapes[0], INDEX)]
 
     def plain(self, *arrays: Any) -> list[Any]:
-        distances, edges, guesses, *captured = arrays
+        return [self.regrown(in_cyclic_rows(arrays[2]), *arrays)]
+
+    def regrown(self, is_open: Any, distances: Any, edges: Any, guesses: Any, *captured: Any) -> Any:
+        """The guesses, with each open vertex attached to its row's tree in turn."""
         vertices = jnp.arange(len(edges), dtype=INDEX)
-        parents = jnp.where(guesses < 0, vertices, guesses)
-        is_open = parents != vertices
-        ends = lax.fori_loop(0, len(edges).bit_length(), lambda _, p: along(p, p), parents)
-        is_open &= along(is_open, ends).any(1, keepdims=True)
 
         def attach(state: Any) -> Any:
             newest, is_open, slacks, parents, _ = state
@@ -100,7 +115,7 @@ class _Trees(ItemwiseRoutine):
         slacks = lax.full_like(guesses, np.inf, self.slack(edges, edges, edges, *captured).dtype)
         sources = lax.full_like(guesses[:, :1], 0) + vertices[:, None]
         state = sources, is_open, slacks, guesses, is_open.any()
-        return [lax.while_loop(lambda state: state[-1], attach, state)[3]]
+        return lax.while_loop(lambda state: state[-1], attach, state)[3]
 
     def cpu_call(self, shapes: Shapes) -> Call | None:
         slack = trace(self.slack, self.algebra.dtypes * 3 + self.algebra.captured)

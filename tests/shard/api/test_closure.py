@@ -4,9 +4,10 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
-from graphs import INF, check_unit_flow, cooling, directed, log_path, multigraph, problem, shortest
+from graphs import INF, check_unit_flow, cooling, directed, log_path, multigraph, problem, shortest, widest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from meshing import compiled
 from numpy.testing import assert_allclose, assert_array_equal
 
 import contract
@@ -92,12 +93,58 @@ def test_log_gradients_at_large_logarithms():
 def test_no_device_holds_the_whole_matrix(spec):
     n, mesh = 200, jax.make_mesh((8,) if len(spec) == 1 else (2, 4), tuple(spec))
     a = jax.device_put(directed(2, n), NamedSharding(mesh, spec))
-    compiled = jax.jit(lambda a: closure(a, semiring="min_plus")).lower(a).compile()
-    found = compiled(a)
+    program = compiled(lambda a: closure(a, semiring="min_plus"), a)
+    found = program(a)
     assert {shard.data.size for shard in found.addressable_shards} == {n * n // 8}
-    shapes = re.findall(r"f32\[([\d,]+)\]", compiled.as_text())
+    shapes = re.findall(r"f32\[([\d,]+)\]", program.as_text())
     assert max(np.prod([int(x) for x in shape.split(",")]) for shape in shapes) == n * n // 8
     assert_array_equal(found, shortest(np.asarray(a)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mesh", "n"), [("default", 4001), ("2x4", 4001), ("2x4", 4002)])
+def test_a_size_that_does_not_divide_needs_no_copy_of_the_matrix(mesh, n):
+    a = jax.ShapeDtypeStruct((n, n), "float32")
+    program = compiled(lambda a: closure(a, semiring="min_plus", mesh=MESHES[mesh]()), a)
+    assert program.memory_analysis().temp_size_in_bytes < 4 * n * n / 2
+
+
+@pytest.mark.parametrize(
+    ("mesh", "n", "name"),
+    [
+        ("2x4", 22, "min_plus"),
+        pytest.param("default", 40, "min_plus", marks=pytest.mark.slow),
+        pytest.param("3x2", 19, "max_min", marks=pytest.mark.slow),
+        pytest.param("line of 3", 2, "max_min", marks=pytest.mark.slow),
+    ],
+)
+def test_predecessors_give_best_routes_despite_cycles_that_cost_nothing(mesh, n, name):
+    a = np.stack([directed(seed, n, min(1, 4 / n), high=2) for seed in range(2)])
+    is_sum = name == "min_plus"
+    a, product = (a, np.sum) if is_sum else (np.where(a < INF, a, -INF), np.min)
+    found, table = closure(a, semiring=name, mesh=MESHES[mesh](), return_predecessors=True)
+    assert table.dtype == np.int32 and table.sharding == found.sharding
+    for edges, best, before in zip(a, np.asarray(found), np.asarray(table)):
+        assert_array_equal(best, shortest(edges) if is_sum else widest(edges))
+        assert_array_equal(before < 0, np.isinf(best) | np.eye(n, dtype=bool))
+        for i, j in np.argwhere(before >= 0):
+            route = [j]
+            while route[0] != i and len(route) <= n:
+                route.insert(0, before[i, route[0]])
+            assert route[0] == i and product(edges[route[:-1], route[1:]]) == best[i, j]
+
+
+@pytest.mark.slow
+def test_predecessors_of_unbounded_distances_and_of_sparse_input():
+    a = np.full((5, 5), INF, np.float32)
+    a[[0, 1, 2, 2, 4], [1, 2, 1, 3, 0]] = 1, -3, 1, 1, 2
+    edges = scipy.sparse.coo_array((a[a < INF], np.nonzero(a < INF)), a.shape)
+    options = {"semiring": "min_plus", "return_predecessors": True}
+    _, table = closure(edges, mesh=MESHES["2x4"](), **options)
+    assert table[4].tolist() == [4, 1, 2, 3, -1]
+    assert_array_equal(table, contract.closure(a, **options)[1])
+    with pytest.raises(ValueError, match="no predecessors"):
+        closure(a, semiring="log", return_predecessors=True)
 
 
 @pytest.mark.slow
