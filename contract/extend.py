@@ -6,10 +6,19 @@ from contract.api.closure import closure
 from contract.api.device_grid import DeviceGrid
 from contract.api.errors import error_prefix
 from contract.api.executor import execute
-from contract.api.explicit_axes import MeshAxes, auto_region, cuts_of, mesh_axes, sharding_of
+from contract.api.explicit_axes import (
+    MeshAxes,
+    auto_region,
+    cuts_of,
+    ending_with,
+    mesh_axes,
+    sharding_of,
+)
+from contract.api.given import Given
 from contract.api.graph import Graph
+from contract.api.inference import decode_question, marginals_question, sample_question
 from contract.api.intake import Accepted, as_arrays
-from contract.api.jobs import decode_job, run_on_elements, value_job
+from contract.api.jobs import Sharded, run_on_elements, value_job
 from contract.api.plan import BasePlan
 from contract.api.request import Request
 from contract.errors import PlanError
@@ -17,6 +26,7 @@ from contract.execution.contraction import Contraction, Region
 from contract.execution.operations import Operations
 from contract.execution.sweeps.sample import gumbel
 from contract.figures import humanize
+from contract.ir.program import Labels
 from contract.operands.adjacency import Pattern, pattern_of
 from contract.order import Optimize
 from contract.planning.schedule import Schedule

@@ -2,7 +2,8 @@
 
 from shard.api.closure import closure
 from shard.api.collectives import all_reduce, reduce_scatter, scan
-from shard.api.einsum import decode, einsum, plan
+from shard.api.einsum import einsum, plan
+from shard.api.inference import decode, marginals, sample
 from shard.api.plan import ShardedPlan
 from shard.api.reduce import reduce
 
@@ -12,8 +13,10 @@ __all__ = [
     "closure",
     "decode",
     "einsum",
+    "marginals",
     "plan",
     "reduce",
     "reduce_scatter",
+    "sample",
     "scan",
 ]

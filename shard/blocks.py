@@ -50,14 +50,18 @@ def on_each_device(
 ) -> Parts:
     """The whole arrays of which `function` gives each device's block, as `cuts` lays them out."""
     contraction, stored = layout.contraction, list(map(layout.stored, range(len(inputs.operands))))
+    full: dict[int | None, int] = {k: n * layout.count(k) for k, n in layout.extents.items()}
 
     def padded(x: Any, labels: Axes) -> Any:
-        sizes = zip(labels, x.shape)
-        return _grown(x, [layout.padded_size(k) if k in layout.cuts else n for k, n in sizes])
+        return _grown(x, [full.get(k, n) for k, n in zip(labels, x.shape)])
 
     operands = [tuple(padded(x, own) for x in xs) for xs, own in zip(inputs.operands, stored)]
-    patterns = {i: PartitionSpec(layout.edge_axes(i) or None) for i in inputs.patterns}
-    in_specs = Inputs([spec(own, layout.cuts) for own in stored], patterns, *[PartitionSpec()] * 2)
+    specs: Any = (
+        [spec(own, layout.cuts) for own in stored],
+        {i: PartitionSpec(layout.edge_axes(i) or None) for i in inputs.patterns},
+        *[PartitionSpec()] * 2,
+    )
+    in_specs = Inputs(*specs)
     out_specs = tuple(spec(output.labels, cuts) for output in outputs)
     results = per_device(function, mesh, [in_specs], out_specs)(inputs._replace(operands=operands))
     return tuple(

@@ -14,7 +14,17 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from contract.extend import Operations, Pattern, PlanError, Schedule, gumbel, humanize, join, split
+from contract.extend import (
+    Labels,
+    Operations,
+    Pattern,
+    PlanError,
+    Schedule,
+    gumbel,
+    humanize,
+    join,
+    split,
+)
 from semiring.algebra import Algebra, specialise
 from semiring.builtins import MAX_PLUS
 from semiring.elements import Parts
@@ -37,8 +47,8 @@ class ShardedContraction:
     whole: Schedule
     layout: MeshLayout
     mesh: AnyMesh
-    patterns: Mapping[int, Pattern] = field(default_factory=dict)
-    """Those of the sparse operands, which it needs only to run."""
+    blocks: Mapping[int, Pattern] = field(default_factory=dict)
+    """The patterns of the sparse operands as `edges.in_blocks` gives them. A run needs them."""
     conversion: Algebra | None = None
     """The algebra in which to sample, if it is not the contraction's own."""
 
@@ -70,6 +80,15 @@ class ShardedContraction:
     def listed(self) -> Any:
         return self.whole.equation.listed()[0]
 
+    @property
+    def patterns(self) -> dict[int, Pattern]:
+        """The `blocks` with the rows and columns of just the user's edges, to mask those by."""
+        counts = {i: self.layout.contraction.stored_shape(i)[-1] for i in self.blocks}
+        return {
+            i: own._replace(rows=own.rows[: counts[i]], columns=own.columns[: counts[i]])
+            for i, own in self.blocks.items()
+        }
+
     def converted(self, algebra: Algebra) -> ShardedContraction:
         self.whole.tiling.converted(algebra)  # This refuses what one device cannot sample either.
         return replace(self, conversion=algebra)
@@ -84,7 +103,7 @@ class ShardedContraction:
             group, axis = self._group(inputs.captured), layout.scattered
             return group.all_reduce(parts) if axis is None else group.reduce_scatter(parts, axis)
 
-        inputs, outputs = Inputs(operands, self.patterns, captured), self._results(algebra.zero)
+        inputs, outputs = Inputs(operands, self.blocks, captured), self._results(algebra.zero)
         parts = self._run(on_block, added, inputs, outputs, layout.collective_bytes)
         if isinstance(self.mesh, AbstractMesh) and algebra.is_plus_times:
             return (_tied_to(operands, parts[0]),)
@@ -102,7 +121,7 @@ class ShardedContraction:
 
         outputs = self._results(contraction.algebra.zero)
         outputs += self._results((_NO_INDEX,), len(contraction.summed))
-        inputs = Inputs(operands, self.patterns, captured)
+        inputs = Inputs(operands, self.blocks, captured)
         return self._run(on_block, best, inputs, outputs, layout.choice_bytes(1))
 
     def sample(
@@ -134,13 +153,16 @@ class ShardedContraction:
 
         outputs = self._results(algebra.zero, *shape)
         outputs += self._results((_NO_INDEX,), len(contraction.summed), *shape)
-        inputs = Inputs(*lax.stop_gradient((operands, self.patterns, captured)), key)
+        inputs = Inputs(*lax.stop_gradient((operands, self.blocks, captured)), key)
         reserved = layout.choice_bytes(math.prod(shape))
         return self._run(on_block, race, inputs, outputs, reserved, own_keys)
 
-    def marginals(self, operands: Sequence[Parts], captured: Parts = ()) -> list[Parts]:
+    def marginals(
+        self, operands: Sequence[Parts], captured: Parts = (), *of: Sequence[Labels]
+    ) -> list[Parts]:
         layout, zero = self.layout, self.layout.contraction.algebra.zero
         arrays = [(layout.stored(i), layout.local.stored_shape(i)) for i in range(len(operands))]
+        arrays = [(labels, layout.local.shape(labels)) for labels in of[0]] if of else arrays
         outputs = [Output(labels, shape, x) for labels, shape in arrays for x in zero]
         # Marginals that lack the same cut labels are added up together, in one collective.
         groups: dict[tuple[int, ...], list[int]] = {}
@@ -148,7 +170,7 @@ class ShardedContraction:
             groups.setdefault(layout.cut_outside(labels), []).append(i)
 
         def on_block(runner: Any, inputs: Inputs) -> Parts:
-            return sum(runner.marginals(inputs.operands, inputs.captured), ())
+            return sum(runner.marginals(inputs.operands, inputs.captured, *of), ())
 
         def added(found: Parts, inputs: Inputs) -> Parts:
             totals, target = _in_groups(found, len(zero)), layout.contraction.target
@@ -162,7 +184,7 @@ class ShardedContraction:
             return sum(totals, ())
 
         reserved = sum(layout.marginal_bytes(*array) for array in arrays)
-        inputs = Inputs(operands, self.patterns, captured)
+        inputs = Inputs(operands, self.blocks, captured)
         return _in_groups(self._run(on_block, added, inputs, outputs, reserved), len(zero))
 
     def _block(self, sizes: Mapping[int, int], collective: int) -> Schedule:

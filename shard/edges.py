@@ -6,6 +6,8 @@ patterns lie end to end in the arrays of one `Pattern`.
 
 from __future__ import annotations
 
+import functools
+import math
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -16,7 +18,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from contract.extend import MeshAxes, Pattern, pattern_of
-from shard.meshes import AnyMesh, on_mesh, per_device, place
+from shard.meshes import AnyMesh, is_tracing, on_mesh, per_device, place
 
 _known: dict[Hashable, Pattern] = {}
 """The blocks of each concrete pattern that is still alive, by the identity of its indices."""
@@ -30,20 +32,32 @@ def padded_edges(x: Any, count: int, fill: Any = 0) -> Any:
     return xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)], constant_values=fill)
 
 
-def in_blocks(pattern: Pattern, mesh: AnyMesh, axes: MeshAxes, count: int) -> Pattern:
-    """The pattern in `count` blocks along these axes. A concrete one is sorted only once."""
-    spec, shape = PartitionSpec(axes), pattern.shape
+def in_blocks(pattern: Pattern, mesh: AnyMesh, axes: MeshAxes) -> Pattern:
+    """The pattern on the mesh, in blocks along these axes. A concrete one is sorted only once."""
+    spec, count = PartitionSpec(axes or None), math.prod(mesh.shape[axis] for axis in axes)
+    if not axes:
+        return jax.tree.map(lambda x: place(x, mesh, spec), pattern)
 
-    def ends(pattern: Pattern) -> list[Any]:
-        return [padded_edges(x, count, size) for x, size in zip(pattern[:2], shape)]
+    def ends() -> list[Any]:
+        return [padded_edges(x, count, size) for x, size in zip(pattern[:2], pattern.shape)]
 
-    if not pattern.is_concrete:
-        sort = per_device(lambda *own: pattern_of(*own, shape), mesh, (spec, spec), spec)
-        return on_mesh(sort, mesh, spec)(*(place(x, mesh, spec) for x in ends(pattern)))
-    if (key := (id(pattern.rows), id(pattern.columns), mesh, axes)) not in _known:
-        shares = zip(*(np.split(np.asarray(x), count) for x in ends(pattern)))
-        blocks = [jax.device_get(pattern_of(rows, columns, shape)) for rows, columns in shares]
-        with jax.ensure_compile_time_eval():
-            _known[key] = jax.tree.map(lambda *x: place(np.concatenate(x), mesh, spec), *blocks)
+    if not pattern.is_concrete or not getattr(pattern.rows, "is_fully_addressable", True):
+        return _sorted_on_devices(
+            *(place(x, mesh, spec) for x in ends()), pattern.shape, mesh, spec
+        )
+    # While JAX traces, `place` leaves arrays on the host, which would not suit an eager call.
+    if (key := (id(pattern.rows), id(pattern.columns), mesh, axes, is_tracing())) not in _known:
         weakref.finalize(pattern.rows, _known.pop, key, None)
+        pattern = jax.device_get(pattern)
+        shares = zip(*(np.split(x, count) for x in ends()))
+        blocks = [jax.device_get(pattern_of(i, j, pattern.shape)) for i, j in shares]
+        _known[key] = jax.tree.map(lambda *x: place(np.concatenate(x), mesh, spec), *blocks)
     return _known[key]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _sorted_on_devices(
+    rows: Any, columns: Any, shape: tuple[int, int], mesh: AnyMesh, spec: PartitionSpec
+) -> Pattern:
+    sort = per_device(functools.partial(pattern_of, shape=shape), mesh, (spec, spec), spec)
+    return on_mesh(sort, mesh, spec)(rows, columns)

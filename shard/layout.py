@@ -54,9 +54,6 @@ class MeshLayout:
     def divides(self, label: int) -> bool:
         return self.contraction.sizes[label] % self.count(label) == 0
 
-    def padded_size(self, label: int) -> int:
-        return self.extents[label] * self.count(label)
-
     def stored(self, operand: int) -> Axes:
         return self.contraction.stored_labels(operand)
 
@@ -158,7 +155,11 @@ class MeshLayout:
     def choice_bytes(self, count: int) -> int:
         """As `collective_bytes`, where each output has `count` terms' values and indices."""
         own = self.contraction
-        return count * self.collective_bytes * (1 + len(own.summed) * _INDEX_BYTES // own.algebra.itemsize)
+        return (
+            count
+            * self.collective_bytes
+            * (1 + len(own.summed) * _INDEX_BYTES // own.algebra.itemsize)
+        )
 
     def marginal_bytes(self, labels: Axes, shape: tuple[int, ...]) -> int:
         """As `collective_bytes`, for a marginal that has this shape on a device."""
@@ -187,9 +188,13 @@ class MeshLayout:
         entries = math.prod(shape)
         uneven = [k for k in self.sliced if k in labels and not self.divides(k)]
         if uneven:
-            entries += entries * self.contraction.extent((*uneven,)) // self.local.extent((*uneven,))
+            entries += (
+                entries * self.contraction.extent((*uneven,)) // self.local.extent((*uneven,))
+            )
         edges = shape[-1] if self.edges.intersection(labels) else 0
-        return entries * self.contraction.algebra.itemsize + edges * _INDICES_PER_EDGE * _INDEX_BYTES
+        return (
+            entries * self.contraction.algebra.itemsize + edges * _INDICES_PER_EDGE * _INDEX_BYTES
+        )
 
     def _bytes(self, labels: tuple[int, ...], cuts: Cuts) -> int:
         sizes = (-(-self.contraction.sizes[k] // self.devices(cuts.get(k, ()))) for k in labels)

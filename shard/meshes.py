@@ -43,7 +43,7 @@ def resolve(mesh: AnyMesh | None, operands: Any) -> AnyMesh:
         return max(found, key=lambda each: (each.size, isinstance(each, Mesh)))
     if ambient.empty:
         return Mesh(np.array(jax.devices()), (DEFAULT_AXIS,))
-    concrete = None if _is_tracing() else jax.sharding.get_mesh()
+    concrete = None if is_tracing() else jax.sharding.get_mesh()
     return concrete if concrete is not None and not concrete.empty else ambient
 
 
@@ -56,7 +56,7 @@ def _is_eager_tracer(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer) and x.to_concrete_value() is not None
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
     try:
         jax.sharding.get_mesh()
     except ValueError:  # JAX raises this under any transformation, and has no public test.
@@ -67,7 +67,7 @@ def _is_tracing() -> bool:
 def free_axes(mesh: AnyMesh) -> dict[str, int]:
     """The size of each axis that no enclosing `shard_map` or `vmap` has taken."""
     free = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
-    if not mesh.explicit_axes or not _is_tracing():
+    if not mesh.explicit_axes or not is_tracing():
         return free
     # A vmap over a batch that is cut takes that Explicit axis, which only `shard_map` can tell.
     left: list[str] = []
@@ -89,14 +89,14 @@ def place(x: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
     target = NamedSharding(mesh, spec)
     if isinstance(x, jax.Array):
         return jax.device_put(x, target)
-    if not any(spec) or _is_tracing():
+    if not any(spec) or is_tracing():
         return x  # `jit` will transfer it.
     return jax.make_array_from_callback(x.shape, target, x.__getitem__)
 
 
 def entered(mesh: AnyMesh) -> contextlib.AbstractContextManager[Any]:
     """A context that makes `mesh` the ambient mesh if another is, since `jit` would refuse that."""
-    if isinstance(mesh, Mesh) and not jax.sharding.get_abstract_mesh().empty and not _is_tracing():
+    if isinstance(mesh, Mesh) and not jax.sharding.get_abstract_mesh().empty and not is_tracing():
         return jax.set_mesh(mesh)
     return contextlib.nullcontext()
 

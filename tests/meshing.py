@@ -50,6 +50,11 @@ def compiled(function, *arguments):
     return jax.jit(function).lower(*arguments).compile()
 
 
+def held(program):
+    memory = program.memory_analysis()
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+
+
 def collectives(program):
     """Each collective of a compiled program, with how many elements it yields on a device."""
     return [

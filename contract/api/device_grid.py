@@ -73,7 +73,7 @@ class DeviceGrid(LocalMatrix):
         return math.prod(self.panels)
 
     def closure(self, graph: Graph, place: Callable[[Any], Any]) -> Any:
-        """The graph's closure, and with `routes` its table. `place` puts its operand on the mesh."""
+        """The graph's closure, with its table if asked. `place` puts the operand on the mesh."""
         n, items = self.shape[-1], math.prod(self.shape[:-2]) * (1 + self.routes)
         block = self.size**2 // math.prod(self.counts)
         result = math.prod(n if n % count else n // count for count in self.counts)
@@ -109,7 +109,7 @@ def _closure(
         closed = eliminate(operations, x, grid, width, count, close)
         if not grid.routes:
             return closed
-        guesses = spread.guessed_predecessors(operations, *closed, *x, grid, width, count)
+        guesses = spread.guessed_predecessors(operations, closed[0], x[0], grid, width, count)
         return *closed, *x, guesses
 
     def blocks(x: Parts, _: Any) -> Parts:

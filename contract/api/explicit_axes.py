@@ -40,7 +40,9 @@ def cuts_of(
     (layouts, hidden), shapes = equation.layouts(), equation.stored_shapes
     for i, spec in specs.items():
         # Of what is structured, only an axis that a label runs along wholly passes its cut on.
-        axes = layouts[i].whole_labels(equation.sizes + hidden) if i in layouts else equation.axes[i]
+        axes = (
+            layouts[i].whole_labels(equation.sizes + hidden) if i in layouts else equation.axes[i]
+        )
         for label, size, entry in zip(axes, shapes[i], spec):
             if label is None:
                 continue
@@ -121,10 +123,23 @@ def with_auto_axes(
             given, *rest
         )
     cuts = cuts_of(equation, dict(enumerate(specs)), equation.output_axes)
-    output = [cuts.get(label) for label in equation.output_axes]
-    if cuts and rest[1:]:  # `sample` takes a key, and puts the axes of its draws in front.
-        shapes = jax.eval_shape(auto_region(body, mesh, PartitionSpec()), given, *rest)
-        output[:0] = [None] * max(
-            [x.ndim - len(output) for x in jax.tree.leaves(shapes)], default=0
-        )
-    return auto_region(body, mesh, PartitionSpec(*output))(given, *rest)
+    output = PartitionSpec(*(cuts.get(label) for label in equation.output_axes))
+    return ending_with(body, mesh, output)(given, *rest)
+
+
+def ending_with(
+    function: Callable[..., Any], mesh: AbstractMesh, spec: PartitionSpec
+) -> Callable[..., Any]:
+    """`auto_region` in which `spec` cuts the last axes of each result. Draws have more in front."""
+    if not mesh.explicit_axes or not any(spec):
+        return auto_region(function, mesh, PartitionSpec())
+    traced_once = jax.jit(function, inline=True)
+
+    def aligned(x: Any) -> PartitionSpec:
+        return PartitionSpec(*[None] * (x.ndim - len(spec)), *spec)
+
+    def inside(*arguments: Any) -> Any:
+        shapes = jax.eval_shape(auto_region(traced_once, mesh, PartitionSpec()), *arguments)
+        return auto_region(traced_once, mesh, jax.tree.map(aligned, shapes))(*arguments)
+
+    return inside

@@ -13,7 +13,7 @@ import numpy as np
 
 from contract.api.errors import error_prefix
 from contract.api.given import Given
-from contract.api.jobs import Sharded, decode_job, marginals_job, run_job, sample_job
+from contract.api.jobs import Sharded, decode_job, marginals_job, sample_job
 from contract.api.normalizing import check_normalizable, normalized
 from contract.api.questions import Question, ask
 from contract.api.request import Request
@@ -43,14 +43,14 @@ def decode(
     {'j': Array([0, 0], dtype=int32)}
     """
     options = optimize, max_bytes, tile, None
-    value, indices = ask(_decode, arguments, semiring, options, given=given)
+    value, indices = ask(decode_question, arguments, semiring, options, given=given)
     return value, dict(indices)
 
 
-def _decode(request: Request, operands: Sequence[Any]) -> Any:
+def decode_question(request: Request, operands: Sequence[Any]) -> Any:
     schedule, accepted = request.prepare(operands)
     accepted.signature.check_decodable()
-    value, indices = run_job(decode_job, schedule, accepted)
+    value, indices = request.run(decode_job, schedule, accepted)
     return value, _by_name(schedule, indices)
 
 
@@ -82,13 +82,13 @@ def marginals(
     """
     options = optimize, max_bytes, tile, None
     if of is None and not normalize:
-        return ask(_marginals, arguments, semiring, options, given=given)
+        return ask(marginals_question, arguments, semiring, options, given=given)
     request, operands = Request.of(arguments, semiring, options, given=given)
     with error_prefix("einsum", request.subscripts):
-        return _marginals(request, operands, of, bool(normalize))
+        return marginals_question(request, operands, of, bool(normalize))
 
 
-def _marginals(
+def marginals_question(
     request: Request, operands: Sequence[Any], of: Any = None, normalize: bool = False
 ) -> Any:
     schedule, accepted = request.prepare(operands, frozenset([LawGroup.DISTRIBUTES]))
@@ -99,7 +99,7 @@ def _marginals(
         return {}
     sharded = Sharded.NOT if labels or normalize else Sharded.LIKE_OPERANDS
     then = (normalized, schedule) if normalize else ()
-    found = run_job(
+    found = request.run(
         marginals_job(labels, normalize), schedule, accepted, sharded=sharded, then=then
     )
     return dict(zip(map(schedule.equation.names.__getitem__, labels), found)) if labels else found
@@ -125,16 +125,16 @@ def sample(
     """
     listed = np.ravel(shape).tolist()
     options = optimize, max_bytes, tile, None
-    return dict(ask(_sampler(*listed), arguments, semiring, options, None, key, given=given))
+    return dict(ask(sample_question(*listed), arguments, semiring, options, None, key, given=given))
 
 
 @functools.lru_cache(maxsize=64, typed=True)
-def _sampler(*shape: int) -> Question:
+def sample_question(*shape: int) -> Question:
     def question(request: Request, arguments: Sequence[Any]) -> Any:
         *operands, key = arguments
         schedule, accepted = request.prepare(operands)
         job = sample_job(shape_of_draws(accepted.signature, shape))
-        return _by_name(schedule, run_job(job, schedule, accepted, key))
+        return _by_name(schedule, request.run(job, schedule, accepted, key))
 
     return question
 

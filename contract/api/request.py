@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from contract.api.errors import error_prefix
 from contract.api.given import Given, with_evidence
 from contract.api.guards import check_products
 from contract.api.intake import Accepted, accept_preferring, as_arrays
+from contract.api.jobs import run_job
 from contract.api.structured import Placeholder, patterns_of, taken_apart, with_sparse
 from contract.planning.equation import Shape, check_count
 from contract.planning.options import Options
@@ -30,6 +31,8 @@ class Request(NamedTuple):
     options: Options
     preferred_dtype: Any = None
     given: Given | None = None
+    run: Callable[..., Any] = run_job
+    """What runs the job of a question. `shard` puts its own here."""
 
     @staticmethod
     def of(

@@ -21,7 +21,13 @@ from shard.collectives import varying
 from shard.meshes import AnyMesh, entered, free_axes, on_mesh, per_device, place, resolve
 
 
-def closure(a: Any, *, semiring: Semiring | str, return_predecessors: bool = False, mesh: AnyMesh | None = None) -> Any:
+def closure(
+    a: Any,
+    *,
+    semiring: Semiring | str,
+    return_predecessors: bool = False,
+    mesh: AnyMesh | None = None,
+) -> Any:
     """`contract.closure` with rows cut over the mesh's first axis, and columns over the others.
 
     The results are cut in the same way, along each side that their mesh axes divide.

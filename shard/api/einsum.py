@@ -1,15 +1,14 @@
-"""`einsum`, `plan` and `decode` across a mesh."""
+"""`einsum` and `plan` across a mesh."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import jax
-
-from contract.extend import Optimize, Request, decode_job, error_prefix, value_job
+from contract.extend import Given, Optimize, Request, error_prefix, value_job
 from semiring.definition import Semiring
-from shard.api.plan import ShardedPlan, placement_of, run_sharded, sharded_for
+from shard.api.plan import ShardedPlan
+from shard.api.running import placement_of, run_sharded, sharded_for
 from shard.meshes import AnyMesh
 from shard.partition import Partition
 
@@ -17,6 +16,7 @@ from shard.partition import Partition
 def einsum(
     *arguments: Any,
     semiring: Semiring | str = "plus_times",
+    given: Given | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Hashable, int] | None = None,
@@ -29,7 +29,8 @@ def einsum(
     """`contract.einsum` with labels cut across devices, and one phase of collectives at the end.
 
     Args:
-        arguments, semiring, optimize, precision, preferred_element_type: As for `contract.einsum`.
+        arguments, semiring, given, optimize, precision, preferred_element_type: As for
+            `contract.einsum`.
         max_bytes, tile: Likewise, for the block that each device runs.
         mesh: By default the operands' mesh, then the ambient one, then all devices as axis "x".
         partition: For each label to cut, its mesh axis or axes. By default it follows the
@@ -40,7 +41,9 @@ def einsum(
     Array(-1., dtype=float32)
     """
     options = optimize, max_bytes, tile, precision
-    request, operands = Request.of(arguments, semiring, options, preferred_element_type)
+    request, operands = Request.of(
+        arguments, semiring, options, preferred_element_type, given=given
+    )
     with error_prefix("einsum", request.subscripts):
         whole, accepted = request.prepare(operands)
         sharded = sharded_for(whole, placement_of(accepted.arrays, mesh, partition, scatter))
@@ -51,6 +54,7 @@ def einsum(
 def plan(
     *arguments: Any,
     semiring: Semiring | str = "plus_times",
+    given: Given | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Hashable, int] | None = None,
@@ -66,33 +70,11 @@ def plan(
     'pmax and psum'
     """
     options = optimize, max_bytes, tile, precision
-    request, operands = Request.of(arguments, semiring, options, preferred_element_type)
+    request, operands = Request.of(
+        arguments, semiring, options, preferred_element_type, given=given
+    )
     with error_prefix("einsum", request.subscripts):
         whole, accepted = request.prepare(operands)
         plan = ShardedPlan(request, whole, placement_of(accepted.arrays, mesh, partition, scatter))
         plan.schedule.check(only_max_bytes=True)
     return plan
-
-
-def decode(
-    *arguments: Any,
-    semiring: Semiring | str,
-    optimize: Optimize = "auto",
-    max_bytes: int | None = None,
-    tile: Mapping[Hashable, int] | None = None,
-    mesh: AnyMesh | None = None,
-    partition: Partition | None = None,
-    scatter: Hashable | None = None,
-) -> tuple[jax.Array, dict[Hashable, jax.Array]]:
-    """`contract.decode` across a mesh. Of tied devices, the first one's term wins.
-
-    >>> decode("i->", [4, 7, 7], semiring="max_plus", partition={"i": "x"})
-    (Array(7, dtype=int32), {'i': Array(1, dtype=int32)})
-    """
-    request, operands = Request.of(arguments, semiring, (optimize, max_bytes, tile))
-    with error_prefix("einsum", request.subscripts):
-        whole, accepted = request.prepare(operands)
-        accepted.signature.check_decodable()
-        sharded = sharded_for(whole, placement_of(accepted.arrays, mesh, partition, scatter))
-        best, indices = run_sharded(decode_job, sharded, accepted)
-    return best, whole.equation.by_name(indices)

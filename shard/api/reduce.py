@@ -14,7 +14,7 @@ from contract.extend import Request, as_arrays, error_prefix, value_job
 from semiring import PLUS_TIMES, Semiring
 from semiring.elements import Parts
 from shard.api.ops import name_of, semiring_of
-from shard.api.plan import placement_of, run_sharded, sharded_for
+from shard.api.running import placement_of, run_sharded, sharded_for
 from shard.contraction import ShardedContraction
 from shard.meshes import AnyMesh
 

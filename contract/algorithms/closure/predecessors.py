@@ -97,7 +97,9 @@ class Trees(ItemwiseRoutine):
     def plain(self, *arrays: Any) -> list[Any]:
         return [self.regrown(in_cyclic_rows(arrays[2]), *arrays)]
 
-    def regrown(self, is_open: Any, distances: Any, edges: Any, guesses: Any, *captured: Any) -> Any:
+    def regrown(
+        self, is_open: Any, distances: Any, edges: Any, guesses: Any, *captured: Any
+    ) -> Any:
         """The guesses, with each open vertex attached to its row's tree in turn."""
         vertices = jnp.arange(len(edges), dtype=INDEX)
 

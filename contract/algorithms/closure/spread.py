@@ -114,4 +114,6 @@ def gathered(x: Any, local: LocalMatrix, n: int, sides: Collection[int]) -> Any:
 
     model = slab(INDEX.type(0))
     empty = lax.full_like(model, 0, shape=(*x.shape[:-2], rows, model.shape[COLUMNS]))
-    return lax.scan(put, empty, np.minimum(np.arange(0, rows, height, INDEX), rows - height))[0]
+    return lax.scan(put, empty, np.minimum(np.arange(0, rows, height, dtype=INDEX), rows - height))[
+        0
+    ]

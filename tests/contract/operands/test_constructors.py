@@ -7,7 +7,6 @@ import scipy.sparse
 import structured
 
 import contract
-import shard
 from contract import banded, windows
 
 X = np.arange(42.0).reshape(6, 7)
@@ -70,7 +69,6 @@ def test_arguments_as_users_write_them():
         (lambda: contract.einsum("ik->i", windows((X[0], X[0]), 2)), TypeError, "stores a tuple"),
         (lambda: contract.closure(banded(X[0], 0), semiring="min_plus"), TypeError, "todense"),
         (lambda: contract.power(banded(X[0], 0), 2), TypeError, "todense"),
-        (lambda: shard.einsum("ij->i", banded(X[0], 0)), TypeError, "todense"),
     ],
 )
 def test_errors_name_the_argument(make, error, message):

@@ -4,7 +4,17 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
-from graphs import INF, check_unit_flow, cooling, directed, log_path, multigraph, problem, shortest, widest
+from graphs import (
+    INF,
+    check_unit_flow,
+    cooling,
+    directed,
+    log_path,
+    multigraph,
+    problem,
+    shortest,
+    widest,
+)
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshing import compiled

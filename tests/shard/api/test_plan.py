@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from meshing import SOFT, collective_names, collectives, compiled, lies, mesh_of, put
+from meshing import SOFT, collective_names, collectives, compiled, held, lies, mesh_of, put
 
 import contract
 import shard
@@ -26,11 +26,6 @@ def in_place(planned, *shapes):
         for shape, spec in zip(shapes, planned.operand_specs)
     ]
     return compiled(planned.__call__, *operands)
-
-
-def held(program):
-    memory = program.memory_analysis()
-    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
 @pytest.mark.parametrize(

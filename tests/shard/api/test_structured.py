@@ -1,0 +1,168 @@
+"""Windows, bands and sparse matrices in `shard.einsum`, against brute force on dense arrays."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+import scipy.sparse
+from jax.sharding import PartitionSpec as P
+from meshing import SOFT, collective_names, compiled, lies, mesh_of, operands_for, put
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose, assert_array_equal
+
+import contract
+import semiring
+import shard
+from contract import PlanError, banded, sparse, windows
+
+pytestmark = pytest.mark.cpu_only
+slow = pytest.mark.slow
+RANDOM = np.random.default_rng(0)
+N, EDGES = 6, 21
+ROWS, COLUMNS = RANDOM.integers(0, N - 1, (2, EDGES))  # Some repeat, and the last vertex has none.
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def dense_graph(name, values):
+    add, _, zero = reference.RINGS[name]
+    whole = np.full((*values.shape[:-1], N, N), zero, float)
+    add.at(whole, (..., ROWS, COLUMNS), values)
+    return whole
+
+
+def graph(values):
+    return sparse(values, ROWS, COLUMNS, (N, N))
+
+
+@pytest.mark.parametrize(
+    ("name", "partition"),
+    [
+        ("max_plus", {"b": "x", "c": "y"}),
+        pytest.param("log", {"o": "x", "b": "y"}, marks=slow),
+        pytest.param("plus_times", None, marks=slow),
+    ],
+)
+def test_windows_are_cut_along_their_other_labels(name, partition):
+    x, w, mesh = normal(4, 9, 5), normal(3, 5, 3), mesh_of(2, 4, kinds="explicit")
+    padded = np.pad(x, ((0, 0), (1, 1), (0, 0)), constant_values=reference.RINGS[name][2])
+    arguments = "bicp,pco->bio", windows(x, 3, 1, padding="same"), w
+    options = {"semiring": name, "mesh": mesh, "partition": partition}
+    expected = reference.einsum(name, arguments[0], sliding_window_view(padded, 3, 1), w)
+    assert_allclose(shard.einsum(*arguments, **options), expected, atol=1e-5)
+    found = shard.marginals(*arguments, **options)
+    for ours, alone in zip(found, contract.marginals(*arguments, semiring=name), strict=True):
+        assert_allclose(ours, alone, rtol=1e-5, atol=1e-4)
+
+
+@slow
+def test_a_batch_of_bands_stays_where_it_lies():
+    mesh, diagonals, v = mesh_of(4, kinds="explicit"), normal(8, 2, N), normal(N)
+    whole = np.full((8, N, N), -np.inf)
+    whole[:, range(N), range(N)] = diagonals[:, 0]
+    whole[:, range(N - 2), range(2, N)] = diagonals[:, 1, 2:]
+
+    def decode(x):
+        return shard.decode("bij,j->bi", banded(x, (0, 2)), v, semiring="max_plus")
+
+    program = compiled(decode, cut := put(diagonals, mesh, "x"))
+    value, winner = program(cut)
+    assert collective_names(program) == [] and lies(value, mesh, "x")
+    assert_allclose(value, reference.einsum("max_plus", "bij,j->bi", whole, v), atol=1e-6)
+    assert_array_equal(winner["j"], reference.winners("max_plus", "bij,j->bi", whole, v)["j"])
+
+
+@pytest.mark.parametrize(
+    ("name", "equation", "partition", "kinds"),
+    [
+        ("min_plus", "ij,i->j", {"i": ("y", "x")}, "explicit"),
+        pytest.param("log", "ij,bj->bi", {"j": "x", "b": "y"}, "auto", marks=slow),
+        pytest.param("max_plus", "bij,bj->i", {"j": "y", "b": "x"}, "mixed", marks=slow),
+        pytest.param("plus_times", "ij,i,j->", {"i": "x", "j": "y"}, "auto", marks=slow),
+        pytest.param("max_plus", "ij,jk,kb->ib", {"k": "x", "j": "y"}, "auto", marks=slow),
+        pytest.param("min_plus", "bij,j->bij", {"b": "y"}, "explicit", marks=slow),
+        pytest.param("log", "ij,jk->ik", None, "explicit", marks=slow),
+    ],
+)
+def test_a_sparse_matrix_is_cut_by_its_edges(name, equation, partition, kinds):
+    sizes, (labels, *others) = {"i": N, "j": N, "k": 2, "b": 3}, equation.split("-")[0].split(",")
+    values = normal(*[3] * (len(labels) - 2), EDGES)
+    dense = [normal(*map(sizes.get, own)) for own in others]
+    options = {"semiring": name, "mesh": mesh_of(2, 4, kinds=kinds), "partition": partition}
+
+    def product(a, *dense):
+        return shard.einsum(equation, a, *dense, **options)
+
+    expected = reference.einsum(name, equation, dense_graph(name, values), *dense)
+    for function in product, jax.jit(product):
+        assert_allclose(function(graph(values), *dense), expected, atol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("ring", ["max_plus", "log", SOFT, semiring.tempered("max_plus", 0.5)])
+def test_gradients_keep_the_order_of_the_edges(ring):
+    a, mesh = graph(normal(EDGES)), mesh_of(4)
+
+    def gradient(einsum, **options):
+        def loss(values, x):
+            y = einsum("ij,j->i", a.with_values(values), x, semiring=ring, **options)
+            return jnp.sin(y[:-1]).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(a.values, normal(N))
+
+    found = gradient(shard.einsum, mesh=mesh, partition={"j": "x"})
+    for ours, alone in zip(found, gradient(contract.einsum)):
+        assert_allclose(ours, alone, atol=1e-5)
+
+
+@slow
+def test_a_graph_is_decoded_with_evidence_and_takes_scipy():
+    values, v = normal(EDGES), normal(N)
+    whole, options = dense_graph("max_plus", values), {"mesh": mesh_of(8), "semiring": "max_plus"}
+    matrix = scipy.sparse.coo_array((values, (ROWS, COLUMNS)), (N, N))
+    value, winner = shard.decode("ij,j->i", matrix, v, partition={"j": "x"}, **options)
+    assert_allclose(value, reference.einsum("max_plus", "ij,j->i", whole, v), atol=1e-6)
+    assert_array_equal(winner["j"], reference.winners("max_plus", "ij,j->i", whole, v)["j"])
+    seen = shard.einsum("ij,j->i", matrix, v, given={"j": 2}, partition={"j": "x"}, **options)
+    assert_allclose(seen, whole[:, 2] + v[2], atol=1e-6)
+
+
+def test_a_plan_names_the_cut_of_the_edges_by_a_summed_label():
+    edges = jax.ShapeDtypeStruct((8000,), "int32")
+    a = sparse(jax.ShapeDtypeStruct((8000,), "float32"), edges, edges, (50, 50))
+    plan = shard.plan("ij,j->i", a, normal(50), semiring="min_plus", mesh=mesh_of(8))
+    for each in plan, pickle.loads(pickle.dumps(plan)):
+        assert each.partition == {"j": ("x",)} and each.collective == "pmin"
+        assert each.operand_specs == (P("x"), P(None))
+        assert "Operand 0 is cut by its edges over x" in str(each)
+    assert 1000 * 20 <= plan.bytes_per_device < 8000 * 4
+
+
+@pytest.mark.parametrize(
+    ("equation", "operand", "options", "message"),
+    [
+        ("ip->i", windows(normal(9), 3), {"partition": {"i": "x"}}, '"i" cannot be cut.*windows'),
+        ("ip->i", windows(normal(9), 3), {"partition": {"p": "x"}}, '"p" cannot be cut'),
+        ("ij->i", banded(normal(2, 8), (0, 1)), {"partition": {"j": "x"}}, "band of operand 0"),
+        ("ij->i", banded(normal(2, 8), (0, 1)), {"partition": {}, "scatter": "i"}, "cannot be cut"),
+        ("ij->i", graph(normal(EDGES)), {"partition": {"i": "x"}}, "Name a summed label"),
+    ],
+)
+def test_a_cut_that_cannot_be_made_is_refused(equation, operand, options, message):
+    with pytest.raises(PlanError, match=message):
+        shard.einsum(equation, operand, semiring="max_plus", mesh=mesh_of(2), **options)
+
+
+@slow
+def test_a_matrix_with_one_edge_or_none():
+    (v,) = operands_for("max_plus", "i->", {"i": 2}, special=0)
+    options = {"semiring": "max_plus", "mesh": mesh_of(4), "partition": {"j": "x"}}
+    for count in 0, 1, 2:
+        a = sparse(np.ones(count, "f"), [0] * count, [1] * count, (2, 2))
+        expected = [v[1] + 1 if count else -np.inf, -np.inf]
+        assert shard.einsum("ij,j->i", a, v, **options).tolist() == expected
