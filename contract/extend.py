@@ -21,6 +21,7 @@ from contract.api.intake import Accepted, as_arrays
 from contract.api.jobs import Sharded, run_on_elements, value_job
 from contract.api.plan import BasePlan
 from contract.api.request import Request
+from contract.backends.target import Target
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Region
 from contract.execution.operations import Operations
@@ -31,4 +32,5 @@ from contract.operands.adjacency import Pattern, pattern_of
 from contract.order import Optimize
 from contract.planning.schedule import Schedule
 from contract.primitives.concatenate import join, split
+from contract.primitives.edge_sort import sorted_pattern
 from contract.primitives.rules import register_batching

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from contract.extend import MeshAxes, Pattern, pattern_of
+from contract.extend import MeshAxes, Pattern, Target, pattern_of, sorted_pattern
 from shard.meshes import AnyMesh, is_tracing, on_mesh, per_device, place
 
 _known: dict[Hashable, Pattern] = {}
@@ -32,7 +32,7 @@ def padded_edges(x: Any, count: int, fill: Any = 0) -> Any:
     return xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)], constant_values=fill)
 
 
-def in_blocks(pattern: Pattern, mesh: AnyMesh, axes: MeshAxes) -> Pattern:
+def in_blocks(pattern: Pattern, mesh: AnyMesh, axes: MeshAxes, target: Target) -> Pattern:
     """The pattern on the mesh, in blocks along these axes. A concrete one is sorted only once."""
     spec, count = PartitionSpec(axes or None), math.prod(mesh.shape[axis] for axis in axes)
     if not axes:
@@ -42,9 +42,8 @@ def in_blocks(pattern: Pattern, mesh: AnyMesh, axes: MeshAxes) -> Pattern:
         return [padded_edges(x, count, size) for x, size in zip(pattern[:2], pattern.shape)]
 
     if not pattern.is_concrete or not getattr(pattern.rows, "is_fully_addressable", True):
-        return _sorted_on_devices(
-            *(place(x, mesh, spec) for x in ends()), pattern.shape, mesh, spec
-        )
+        rows, columns = (place(x, mesh, spec) for x in ends())
+        return _sorted_on_devices(rows, columns, pattern.shape, target, mesh, spec)
     # While JAX traces, `place` leaves arrays on the host, which would not suit an eager call.
     if (key := (id(pattern.rows), id(pattern.columns), mesh, axes, is_tracing())) not in _known:
         weakref.finalize(pattern.rows, _known.pop, key, None)
@@ -55,9 +54,9 @@ def in_blocks(pattern: Pattern, mesh: AnyMesh, axes: MeshAxes) -> Pattern:
     return _known[key]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _sorted_on_devices(
-    rows: Any, columns: Any, shape: tuple[int, int], mesh: AnyMesh, spec: PartitionSpec
+    rows: Any, columns: Any, shape: Any, target: Target, mesh: AnyMesh, spec: PartitionSpec
 ) -> Pattern:
-    sort = per_device(functools.partial(pattern_of, shape=shape), mesh, (spec, spec), spec)
-    return on_mesh(sort, mesh, spec)(rows, columns)
+    sort = functools.partial(sorted_pattern, shape=shape, target=target)
+    return on_mesh(per_device(sort, mesh, (spec, spec), spec), mesh, spec)(rows, columns)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
 
 class Adjacency(NamedTuple):
@@ -97,6 +98,8 @@ def _sorted_in_jax(rows: Any, columns: Any, shape: tuple[int, int]) -> Pattern:
     )
 
     def grouped(own: Any, others: Any, size: int) -> Adjacency:
+        if (sharding := jax.typeof(own).sharding).mesh.explicit_axes:  # A sort needs all the edges.
+            own, others = jax.reshard((own, others), sharding.update(spec=PartitionSpec()))
         positions = lax.full_like(own, 0) + lax.iota(np.int32, len(own))
         _, others, order = lax.sort((own, others, positions), num_keys=2)
         counts = jnp.zeros(size + 1, np.int32).at[own + 1].add(1, mode="drop")

@@ -92,8 +92,8 @@ def run_sharded(
         return [jax.tree.map(functools.partial(place, i), x) for i, x in enumerate(given)]
 
     with meshes.entered(mesh):
-        patterns = (accepted.patterns or {}).items()
-        blocks = {i: edges.in_blocks(x, mesh, layout.edge_axes(i)) for i, x in patterns}
+        patterns, target = (accepted.patterns or {}).items(), layout.contraction.target
+        blocks = {i: edges.in_blocks(x, mesh, layout.edge_axes(i), target) for i, x in patterns}
         static, arguments = (job, own, sharded), (*arguments, blocks, accepted.evidence)
         return execute(_on_mesh, static, accepted, *arguments, place=place_all, then=then)
 

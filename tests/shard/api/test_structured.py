@@ -9,7 +9,7 @@ import pytest
 import reference
 import scipy.sparse
 from jax.sharding import PartitionSpec as P
-from meshing import SOFT, collective_names, compiled, lies, mesh_of, operands_for, put
+from meshing import SOFT, collective_names, compiled, held, lies, mesh_of, operands_for, put
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -17,6 +17,8 @@ import contract
 import semiring
 import shard
 from contract import PlanError, banded, sparse, windows
+from contract.backends.target import current_target
+from contract.primitives.edge_sort import sorted_pattern
 
 pytestmark = pytest.mark.cpu_only
 slow = pytest.mark.slow
@@ -130,6 +132,65 @@ def test_a_graph_is_decoded_with_evidence_and_takes_scipy():
     assert_array_equal(winner["j"], reference.winners("max_plus", "ij,j->i", whole, v)["j"])
     seen = shard.einsum("ij,j->i", matrix, v, given={"j": 2}, partition={"j": "x"}, **options)
     assert_allclose(seen, whole[:, 2] + v[2], atol=1e-6)
+
+
+@slow
+def test_a_graph_made_from_cut_arrays_is_never_gathered():
+    mesh, v = mesh_of(3, kinds="explicit"), normal(N)
+
+    def product(values, rows, columns):
+        a = sparse(values, rows, columns, (N, N))
+        return shard.einsum("i,ij->j", v, a, semiring="min_plus", scatter="j")
+
+    lists = [put(x, mesh, "x") for x in (normal(EDGES), np.int32(ROWS), np.int32(COLUMNS))]
+    program = compiled(product, *lists)
+    assert collective_names(program) == ["all-to-all"]
+    expected = reference.einsum("min_plus", "i,ij->j", v, dense_graph("min_plus", normal(EDGES)))
+    assert_allclose(program(*lists), expected, atol=1e-6)
+
+
+@slow
+def test_a_device_holds_a_quarter_of_a_large_graph():
+    n, edges = 10**5, 10**7
+    values, ends = (jax.ShapeDtypeStruct((edges,), dtype) for dtype in ("float32", "int32"))
+    operands = jax.ShapeDtypeStruct((n,), "float32"), sparse(values, ends, ends, (n, n))
+
+    def bytes_of(einsum, **options):
+        return held(
+            compiled(lambda *x: einsum("i,ij->j", *x, semiring="min_plus", **options), *operands)
+        )
+
+    assert bytes_of(shard.einsum, mesh=mesh_of(8)) <= bytes_of(contract.einsum) / 4
+
+
+@slow
+@pytest.mark.parametrize("partition", [{"j": "y", "b": "x"}, {"i": ("x", "y")}])
+def test_marginals_and_samples_of_a_graph(partition):
+    arguments = "ij,bj,i->b", graph(normal(EDGES)), normal(3, N), normal(N)
+    options = {"semiring": "log", "mesh": mesh_of(2, 4, kinds="explicit"), "partition": partition}
+    terms = arguments[1].values + arguments[2][:, COLUMNS] + arguments[3][ROWS]
+    found = shard.marginals(*arguments, **options)
+    assert_allclose(found[0], np.logaddexp.reduce(terms, 0), atol=1e-5)
+    weights = np.bincount(ROWS, np.exp(terms).sum(0), N)
+    assert_allclose(np.exp(found[2]), weights, rtol=1e-5)
+    assert_allclose(np.exp(shard.marginals(*arguments, of="i", **options)["i"]), weights, rtol=1e-5)
+    draws = shard.sample(jax.random.key(0), *arguments, shape=4000, **options)
+    chances = np.bincount(ROWS * N + COLUMNS, np.exp(terms[2]), N * N)
+    counts = np.bincount(draws["i"][:, 2] * N + draws["j"][:, 2], minlength=N * N)
+    assert_allclose(counts / 4000, chances / chances.sum(), atol=0.025)
+    assert not counts[chances == 0].any()
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_the_sort_on_a_device_is_stable_and_puts_padding_last(count):
+    rows, columns = np.random.default_rng(count).integers(0, [[9], [4]], (2, count), np.int32)
+    rows[5::7], columns[5::7] = 9, 4
+    pattern = sorted_pattern(rows, columns, (9, 4), current_target())
+    for found, own, others in (pattern.by_row, rows, columns), (pattern.by_column, columns, rows):
+        order = np.lexsort((others, own))
+        assert_array_equal(found.order, order)
+        assert_array_equal(found.others, others[order])
+        assert_array_equal(found.starts, np.searchsorted(own[order], range(len(found.starts))))
 
 
 def test_a_plan_names_the_cut_of_the_edges_by_a_summed_label():
