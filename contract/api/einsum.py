@@ -9,6 +9,7 @@ from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
 from contract.api.given import Given
 from contract.api.jobs import run_job, value_job
+from contract.api.outer import OuterArgument
 from contract.api.plan import Plan
 from contract.api.questions import answer, ask
 from contract.api.request import Request, with_shapes
@@ -22,6 +23,7 @@ def einsum(
     *arguments: Any,
     semiring: Semiring | str = "plus_times",
     given: Given | None = None,
+    outer: OuterArgument | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Name, int] | None = None,
@@ -36,6 +38,8 @@ def einsum(
         semiring: A `Semiring` or a registered name.
         given: An index for each of some labels. Only the terms with those indices are kept, and -1
             keeps all. An index may be traced.
+        outer: A second semiring, and the labels that it reduces after all others. The two must have
+            the same `mul`, zero and one. `("max_plus", labels)` after "log" is marginal MAP.
         optimize: How to order the steps: "auto", a name from opt_einsum, an optimiser, or a path.
         max_bytes: A limit on temporary memory, met by choosing tiles. By default it is half of the
             device's memory.
@@ -47,7 +51,9 @@ def einsum(
     Array([5., 7.], dtype=float32)
     """
     options = optimize, max_bytes, tile, precision
-    return ask(_value, arguments, semiring, options, preferred_element_type, given=given)
+    return ask(
+        _value, arguments, semiring, options, preferred_element_type, given=given, outer=outer
+    )
 
 
 def _value(request: Request, operands: Sequence[Any]) -> Any:
@@ -60,6 +66,7 @@ def plan(
     *arguments: Any,
     semiring: Semiring | str = "plus_times",
     given: Given | None = None,
+    outer: OuterArgument | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Name, int] | None = None,
@@ -76,7 +83,7 @@ def plan(
     """
     options = optimize, max_bytes, tile, precision
     request, operands = Request.of(
-        arguments, semiring, options, preferred_element_type, given=given
+        arguments, semiring, options, preferred_element_type, given=given, outer=outer
     )
     with error_prefix("einsum", request.subscripts):
         schedule, _ = request.prepare(operands)

@@ -15,14 +15,18 @@ from contract.api.errors import error_prefix
 from contract.api.given import Given
 from contract.api.jobs import Sharded, decode_job, marginals_job, sample_job
 from contract.api.normalizing import check_normalizable, normalized
+from contract.api.outer import OuterArgument
 from contract.api.questions import Question, ask
 from contract.api.request import Request
 from contract.order import Optimize
+from contract.planning.options import frozen_labels
 from contract.planning.schedule import Schedule
 from contract.planning.signature import Signature
 from contract.planning.subscripts import Name
+from semiring.algebra import Algebra
 from semiring.definition import Semiring
 from semiring.laws import LawGroup
+from semiring.ranked import TopK
 from semiring.recognition import ReductionKind
 
 
@@ -30,28 +34,69 @@ def decode(
     *arguments: Any,
     semiring: Semiring | str,
     given: Given | None = None,
+    outer: OuterArgument | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Name, int] | None = None,
-) -> tuple[jax.Array, dict[Name, jax.Array]]:
+) -> tuple[Any, dict[Name, jax.Array]]:
     """The value of an einsum whose `add` selects, and each summed label's index in the winner.
 
-    Each index is an int32 array shaped like the value, and is -1 where that is zero or NaN.
+    Each index is an int32 array shaped like the value, and is -1 where that is zero or NaN. In
+    `top_k` the indices of the k best terms lie along a new first axis. With `outer=`, it is the
+    outer semiring that must select, and only its labels get indices.
 
     >>> value, winner = decode("ij,j->i", [[0, 1], [2, 0]], [5, 3], semiring="max_plus")
     >>> winner
     {'j': Array([0, 0], dtype=int32)}
     """
     options = optimize, max_bytes, tile, None
-    value, indices = ask(decode_question, arguments, semiring, options, given=given)
+    value, indices = ask(decode_question, arguments, semiring, options, given=given, outer=outer)
     return value, dict(indices)
 
 
 def decode_question(request: Request, operands: Sequence[Any]) -> Any:
     schedule, accepted = request.prepare(operands)
-    accepted.signature.check_decodable()
+    check_decodable(request, schedule)
     value, indices = request.run(decode_job, schedule, accepted)
     return value, _by_name(schedule, indices)
+
+
+def check_decodable(request: Request, schedule: Schedule) -> None:
+    """Raise unless the sum has winning terms. The advice names only what takes the same call."""
+    algebra, hard = schedule.contraction.last_algebra, schedule.signature.hard
+    if isinstance(algebra.rules, TopK):
+        if algebra.captured:
+            raise ValueError(
+                f"decode cannot rank the terms of {algebra}, whose operators close over arrays."
+            )
+        if any(structure.is_sparse for _, structure in schedule.structures):
+            raise TypeError(
+                "decode in top_k takes no sparse operand. Pass a.todense(fill), with the base's "
+                "zero as fill."
+            )
+        return
+    if algebra.selects:
+        return
+    if request.outer:
+        raise ValueError(
+            "decode needs an outer semiring whose add is max or min, not "
+            f'"{request.outer.ring.name}". For the value alone, use einsum.'
+        )
+    others = "marginals or sample" if can_sample(algebra) else "marginals"
+    if hard:
+        raise ValueError(
+            f"decode needs one winning term, but {algebra.name} adds all terms up. For the best "
+            f'one, decode in "{hard.algebra.name}". For a distribution over terms, use {others}.'
+        )
+    raise ValueError(
+        f'decode needs top_k or a semiring whose add is max or min, not "{request.ring.name}". '
+        f"For the terms behind its sum, use {others}."
+    )
+
+
+def can_sample(algebra: Algebra) -> bool:
+    is_real_sum = algebra.is_plus_times and algebra.dtypes[0].kind != "c"
+    return is_real_sum or algebra.kind is ReductionKind.LOGSUMEXP
 
 
 def marginals(
@@ -92,7 +137,11 @@ def marginals_question(
     request: Request, operands: Sequence[Any], of: Any = None, normalize: bool = False
 ) -> Any:
     schedule, accepted = request.prepare(operands, frozenset([LawGroup.DISTRIBUTES]))
-    labels = None if of is None else tuple(dict.fromkeys(schedule.equation.labels_of(of, "of=")))
+    labels = (
+        None
+        if of is None
+        else tuple(dict.fromkeys(schedule.equation.labels_of(frozen_labels(of, "of="), "of=")))
+    )
     if normalize:
         check_normalizable(schedule)
     if labels == ():
@@ -147,8 +196,7 @@ def _by_name(schedule: Schedule, indices: Sequence[Any]) -> OrderedDict[Name, An
 def shape_of_draws(signature: Signature, shape: int | Sequence[int]) -> tuple[int, ...]:
     """`shape` as a tuple, once it is clear that terms can be drawn."""
     algebra, sizes = signature.algebra, tuple(map(operator.index, np.ravel(shape)))
-    is_real_sum = algebra.is_plus_times and algebra.dtypes[0].kind != "c"
-    if algebra.kind is not ReductionKind.LOGSUMEXP and not is_real_sum:
+    if not can_sample(algebra):
         raise ValueError(f"sample needs log or real plus-times, not {algebra}.")
     if min(sizes, default=0) < 0:
         raise ValueError(f"shape={shape} has a negative size.")

@@ -21,6 +21,7 @@ from contract.api.intake import Accepted, accept
 from contract.backends.target import Target, current_target
 from contract.execution.contraction import Operands
 from contract.execution.operations import Operations
+from contract.execution.sweeps.decode import has_winner, ranks
 from contract.execution.sweeps.traceback import check_labels
 from contract.ir.program import Labels
 from contract.planning.schedule import Schedule
@@ -93,14 +94,14 @@ def value_job(schedule: Schedule, runner: Any, operands: Operands, captured: Par
 
 
 def decode_job(schedule: Schedule, runner: Any, operands: Operands, captured: Parts) -> Any:
-    """The value, and a list of the winning term's indices along each summed label."""
-    shape = schedule.equation.output_shape
+    """The value, and a list of the winning term's indices along each decoded label."""
+    own, shape = schedule.contraction, schedule.equation.output_shape
     if schedule.is_empty:
-        return schedule.zeros(shape), _no_indices(schedule, shape)
-    check_labels(schedule.contraction)
+        return schedule.zeros(shape), _no_indices(schedule, ranks(own) + shape)
+    check_labels(own)
     value, indices = runner.decode(operands, captured)
-    has_winner = (value == value) & (value != schedule.contraction.algebra.zero[0])
-    return schedule.result((value,)), _per_label(schedule, indices, has_winner, shape)
+    found = _per_label(schedule, indices, has_winner(own, value), ranks(own) + shape)
+    return schedule.result(tuple(value) if ranks(own) else (value,)), found
 
 
 @functools.lru_cache(maxsize=64)
@@ -154,11 +155,11 @@ def sample_job(draws: tuple[int, ...]) -> Job:
 
 def _per_label(schedule: Schedule, indices: Any, exists: Any, shape: tuple[int, ...]) -> list[Any]:
     """Unstack the indices. A label of size 1 has no row, and gets 0 wherever a term `exists`."""
-    summed, target = schedule.contraction.summed, schedule.contraction.target
+    summed, target = schedule.contraction.decoded, schedule.contraction.target
     rows = dict(zip(summed, concatenate.split(indices.ravel(), [shape] * len(summed), target)))
     only = jnp.broadcast_to(jnp.where(exists, 0, -1).astype(jnp.int32), indices.shape[1:])
-    return [rows[k] if k in rows else only.reshape(shape) for k in schedule.equation.summed]
+    return [rows[k] if k in rows else only.reshape(shape) for k in schedule.equation.decoded]
 
 
 def _no_indices(schedule: Schedule, shape: tuple[int, ...]) -> list[jax.Array]:
-    return [jnp.full(shape, -1, jnp.int32)] * len(schedule.equation.summed)
+    return [jnp.full(shape, -1, jnp.int32)] * len(schedule.equation.decoded)

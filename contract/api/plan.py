@@ -83,7 +83,7 @@ class Plan(BasePlan):
 
     def __call__(self, *operands: Any, given: Given | None = None) -> Any:
         request = self._request if given is None else self._request._replace(given=given)
-        if request.given is None:
+        if request.given is request.outer is None:
             return self._call(*operands)
         return _called(request, self.schedule, operands)
 

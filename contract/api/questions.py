@@ -23,13 +23,16 @@ def ask(
     dtype: Any = None,
     *more: Any,
     given: Any = None,
+    outer: Any = None,
 ) -> Any:
     """The answer, by the fast path if all options are the defaults. `more` follows the operands."""
     subscripts, operands = split(arguments)
     optimize, max_bytes, tile, precision = options
-    if max_bytes is tile is precision is dtype is given is None and optimize is _AUTO:
+    if max_bytes is tile is precision is dtype is given is outer is None and optimize is _AUTO:
         return fast_call(answer, (question, subscripts, (), None), semiring)(*operands, *more)
-    return answer(question, subscripts, options, dtype, semiring, *operands, *more, given=given)
+    return answer(
+        question, subscripts, options, dtype, semiring, *operands, *more, given=given, outer=outer
+    )
 
 
 def answer(

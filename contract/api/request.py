@@ -12,6 +12,7 @@ from contract.api.given import Given, with_evidence
 from contract.api.guards import check_products
 from contract.api.intake import Accepted, accept_preferring, as_arrays
 from contract.api.jobs import run_job
+from contract.api.outer import OuterArgument, OuterRequest
 from contract.api.structured import Placeholder, patterns_of, taken_apart, with_sparse
 from contract.planning.equation import Shape, check_count
 from contract.planning.options import Options
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     options: Options
     preferred_dtype: Any = None
     given: Given | None = None
+    outer: OuterRequest | None = None
     run: Callable[..., Any] = run_job
     """What runs the job of a question. `shard` puts its own here."""
 
@@ -56,10 +58,12 @@ class Request(NamedTuple):
         options: Sequence[Any],
         dtype: Any,
         given: Given | None = None,
+        outer: OuterArgument | None = None,
     ) -> Request:
         ring = get(semiring)
         with error_prefix("einsum", subscripts):
-            return Request(subscripts, ring, Options.of(*options), dtype, given)
+            last = None if outer is None else OuterRequest.of(outer)
+            return Request(subscripts, ring, Options.of(*options), dtype, given, last)
 
     def prepare(
         self, operands: Sequence[Any], laws: frozenset[LawGroup] = frozenset()
@@ -69,10 +73,18 @@ class Request(NamedTuple):
             check_count(self.subscripts, 0)
         operands = with_sparse(operands, self.ring)
         stored, structures = taken_apart(operands, self.ring)
-        accepted = accept_preferring(stored, self.ring, self.preferred_dtype)
-        schedule = schedule_for(self.subscripts, accepted.signature, self.options, structures)
+        if self.outer:
+            accepted, last = self.outer.accept(stored, structures, self.ring, self.preferred_dtype)
+            outer = last, self.outer.names
+        else:
+            accepted, outer = accept_preferring(stored, self.ring, self.preferred_dtype), None
+        signature = accepted.signature
+        schedule = schedule_for(self.subscripts, signature, self.options, structures, outer)
         if len(operands) > 1:
-            check_products(accepted, schedule.laws_relied_on | laws)
+            check_products(accepted, laws := schedule.laws_relied_on | laws)
+            if self.outer:
+                in_outer = signature._replace(algebra=last)
+                check_products(accepted._replace(ring=self.outer.ring, signature=in_outer), laws)
         if structures:
             accepted = accepted._replace(patterns=patterns_of(operands))
         if self.given is not None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -44,6 +44,13 @@ class Packed(NamedTuple):
     """Many small operands joined into one flat array for each part, to save on transfers."""
 
     flat: Any
+
+
+class Outer(NamedTuple):
+    """The labels that are reduced last, and their algebra, which closes over nothing."""
+
+    algebra: Algebra
+    labels: frozenset[int]
 
 
 class BlockRange(NamedTuple):
@@ -89,6 +96,8 @@ class Contraction:
     """The precision of XLA's matrix products, as `jnp.einsum` takes it."""
     layouts: Mapping[int, Layout] = field(default_factory=dict)
     """The layout of each structured operand, by its position."""
+    outer: Outer | None = None
+    """A step sums only these labels or only others, and none of the second kind reads the first."""
 
     def shape(self, labels: Labels) -> tuple[int, ...]:
         return tuple([self.sizes[label] for label in labels])
@@ -102,6 +111,38 @@ class Contraction:
     @functools.cached_property
     def summed(self) -> Labels:
         return tuple(sorted(label for step in self.steps for label in step.summed))
+
+    @functools.cached_property
+    def decoded(self) -> Labels:
+        """The summed labels that `decode` gives: the outer ones, or all if none is set apart."""
+        return tuple([k for k in self.summed if self.outer is None or k in self.outer.labels])
+
+    @property
+    def last_algebra(self) -> Algebra:
+        """The algebra in which the `decoded` labels are summed."""
+        return self.outer.algebra if self.outer else self.algebra
+
+    def is_outer(self, summed: Iterable[int]) -> bool:
+        return self.outer is not None and not self.outer.labels.isdisjoint(summed)
+
+    def algebra_for(self, summed: Iterable[int]) -> Algebra:
+        return self.last_algebra if self.is_outer(summed) else self.algebra
+
+    def excerpt(self, positions: Sequence[int]) -> tuple[Contraction, tuple[int, ...]]:
+        """The steps at these positions as a contraction, and the values that it takes."""
+        count, steps = len(self.inputs), [self.steps[i] for i in positions]
+        made = [count + i for i in positions]
+        read = {i: labels for step in steps for i, labels in zip(step.sources, step.inputs)}
+        sources = tuple(sorted(read.keys() - made))
+        number = {value: i for i, value in enumerate((*sources, *made))}
+        return replace(
+            self,
+            inputs=tuple([read[i] for i in sources]),
+            output=steps[-1].kept,
+            steps=tuple(x._replace(sources=tuple([number[i] for i in x.sources])) for x in steps),
+            may_dot=False,
+            layouts={number[i]: layout for i, layout in self.layouts.items() if i in number},
+        ), sources
 
     @functools.cached_property
     def sliding(self) -> set[int]:
@@ -196,7 +237,8 @@ class Contraction:
     @property
     def uses_dot(self) -> bool:
         is_short = self.may_dot and len(self.steps) <= _MOST_DOTS
-        return self.algebra.is_plus_times and (is_short or self.algebra.dtypes[0].kind == "c")
+        is_ordinary = self.algebra.is_plus_times and self.outer is None
+        return is_ordinary and (is_short or self.algebra.dtypes[0].kind == "c")
 
     def value(self, operands: Operands, captured: Parts = ()) -> Parts:
         """The result's parts, with the axes `output`. The operands may all be 16-bit floats."""
@@ -207,9 +249,10 @@ class Contraction:
         writer = StepBuilder(self, operands)
         return tuple(writer.run(writer.forward(), captured))
 
-    def operations(self, captured: Parts) -> Operations:
-        """The operations that add up the results of blocks, by the rules of these steps."""
-        return Operations(self.algebra, captured, self.target, is_monoid=self.mapper is not None)
+    def operations(self, captured: Parts, summed: Iterable[int] = ()) -> Operations:
+        """The operations that add up blocks of the `summed` labels, by the rules of these steps."""
+        algebra = self.algebra_for(summed)
+        return Operations(algebra, captured, self.target, is_monoid=self.mapper is not None)
 
     def unpacked(self, operands: Operands) -> Sequence[Parts]:
         if not isinstance(operands, Packed):
@@ -276,7 +319,7 @@ class Contraction:
     @property
     def uses_exponentials(self) -> bool:
         """True for one large log step of structured operands, with no limit on its memory."""
-        algebra = self.algebra
+        algebra = self.algebra_for(self.summed)
         is_log = (algebra.known_add, algebra.known_mul) == (Known.LOGADDEXP, Known.PLUS)
         if not self.layouts or not is_log or self.mapper or algebra.captured or len(self.steps) > 1:
             return False
@@ -354,17 +397,21 @@ class StepBuilder:
 
     def terms(self, values: Sequence[Views], kept: Labels, summed: Labels) -> Terms:
         """The inputs and the summed labels of a fold that multiplies these values."""
-        return solved(self.builder, self.arguments(values), kept, summed)
+        inputs = self.arguments(values)
+        if self.captured and self.contraction.is_outer(summed):
+            inputs = inputs[: -len(self.captured)]
+        return solved(self.builder, inputs, kept, summed)
 
-    def reducer(self, arity: int, sums: bool) -> Reducer:
-        algebra, mapper = self.contraction.algebra, self.contraction.mapper
+    def reducer(self, arity: int, sums: bool, summed: Labels = ()) -> Reducer:
+        algebra, mapper = self.contraction.algebra_for(summed), self.contraction.mapper
         if mapper:
             return mapped_reducer(algebra, mapper.operator, mapper.dtypes, sums)
         return reducer_for(algebra, arity, sums)
 
     def multiply(self, values: Sequence[Views], kept: Labels, summed: Labels) -> Views:
-        inputs, summed, _ = self.terms(values, kept, summed)
-        return self.builder.fold(self.reducer(len(values), bool(summed)), inputs, kept, summed)
+        terms = self.terms(values, kept, summed)
+        reducer = self.reducer(len(values), bool(terms.summed), summed)
+        return self.builder.fold(reducer, terms.inputs, kept, terms.summed)
 
     def multiply_onto(self, values: Sequence[Views], target: View) -> Views:
         """For each entry behind `target`, the sum of the products in which `target` reads it."""

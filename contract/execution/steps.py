@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from contract.ir.program import Labels
@@ -26,31 +26,43 @@ def make_steps(
     output: Labels,
     sizes: Sequence[int],
     order: Callable[[tuple[Labels, ...]], Sequence[tuple[int, int]]],
+    outer: Collection[int] = (),
 ) -> tuple[Step, ...]:
-    """Sum what only one operand has, then pair values as `order` says, given their labels."""
+    """Sum what only one operand has, then pair values as `order` says, given their labels.
+
+    The `outer` labels wait until no step above sums another label, and get steps of their own.
+    """
     holders = Counter(label for labels in (*inputs, output) for label in labels)
     values = list(inputs)
     sources: list[tuple[int, ...]] = []
     summed_at = {label: 2 * len(inputs) + i for i, label in enumerate(output)}
 
-    def step(*ids: int) -> int:
+    def step(*ids: int, waiting: Collection[int] = ()) -> int:
         for i in ids:
             holders.subtract(values[i])
         labels = dict.fromkeys([label for i in ids for label in values[i]])
-        kept = tuple([label for label in labels if holders[label]])
+        kept = tuple([label for label in labels if holders[label] or label in waiting])
         holders.update(kept)
         summed_at.update({label: len(sources) for label in labels if not holders[label]})
         sources.append(ids)
         values.append(kept)
         return len(values) - 1
 
-    alone = len(inputs) == 1
-    ids = [
-        step(i) if alone or any(holders[label] == 1 for label in labels) else i
-        for i, labels in enumerate(inputs)
-    ]
-    for a, b in order(tuple(values[i] for i in ids)):
-        ids.append(step(ids[a], ids[b]))
+    def alone(i: int, waiting: Collection[int] = ()) -> int:
+        """The value after a step that sums what only it has, if there is any such label."""
+        has_own = any(holders[label] == 1 and label not in waiting for label in values[i])
+        return step(i, waiting=waiting) if has_own else i
+
+    ids = [alone(i, outer) for i in range(len(inputs))]
+    pairs = order(leaves := tuple(values[i] for i in ids))
+    early = _below_inner_labels(leaves, pairs, {*output, *outer}) if outer else set()
+    if outer:
+        ids = [i if at in early else alone(i) for at, i in enumerate(ids)]
+    for a, b in pairs:
+        made = step(ids[a], ids[b], waiting=outer if a in early else ())
+        ids.append(alone(made) if a in early and len(ids) not in early else made)
+    if not sources:
+        step(0)
 
     steps = []
     for position, pair in enumerate(sources):
@@ -63,6 +75,22 @@ def make_steps(
         labels = dict.fromkeys([label for each in labelled for label in each])
         steps.append(Step(pair, labelled, kept, tuple([k for k in labels if k not in kept])))
     return tuple(steps)
+
+
+def _below_inner_labels(
+    leaves: Sequence[Labels], pairs: Sequence[tuple[int, int]], others: set[int]
+) -> set[int]:
+    """The values that lead into a pair which still holds a label that is not among `others`."""
+    inner = [set(labels) - others for labels in leaves]
+    holders = Counter(label for labels in inner for label in labels)
+    for a, b in pairs:
+        holders.subtract(inner[a] & inner[b])
+        inner.append({label for label in inner[a] | inner[b] if holders[label] > 1})
+    below: set[int] = set()
+    for made, (a, b) in reversed(list(enumerate(pairs, len(leaves)))):
+        if made in below or inner[a] or inner[b]:
+            below |= {a, b}
+    return below
 
 
 def _layout(

@@ -33,6 +33,8 @@ class Equation:
     output_axes: Labels
     structures: Mapping[int, Structure] = field(default_factory=dict)
     """The structured operands, by position. Their `shapes` are those of the dense arrays."""
+    outer: frozenset[int] | None = None
+    """The labels that are reduced last, if some are set apart."""
 
     @functools.cached_property
     def inputs(self) -> tuple[Labels, ...]:
@@ -54,6 +56,11 @@ class Equation:
     def summed(self) -> Labels:
         kept = set(self.output_axes)
         return tuple(label for label in range(len(self.sizes)) if label not in kept)
+
+    @property
+    def decoded(self) -> Labels:
+        """The labels that get an index from `decode` or `sample`."""
+        return self.summed if self.outer is None else tuple(sorted(self.outer))
 
     @property
     def stored_shapes(self) -> tuple[Shape, ...]:
@@ -97,8 +104,6 @@ class Equation:
         if isinstance(names, str):
             letters = "".join(names.split())
             names = letters if names not in numbers and numbers.keys() >= set(letters) else [names]
-        elif hasattr(names, "tolist"):
-            names = np.ravel(names).tolist()
         try:
             return tuple([numbers[name] for name in names])
         except KeyError as error:
@@ -106,14 +111,10 @@ class Equation:
                 f"{argument} names label {error}, which is in no operand. There are "
                 f"{len(numbers)} labels: {reprlib.repr(list(numbers))}."
             ) from None
-        except TypeError:
-            raise TypeError(
-                f"{argument} takes a list of labels, not {reprlib.repr(names)}."
-            ) from None
 
     def by_name(self, indices: Sequence[Any]) -> dict[Name, Any]:
-        """One array for each summed label, keyed by the name that the user gave the label."""
-        return {self.names[label]: x for label, x in zip(self.summed, indices)}
+        """One array for each decoded label, keyed by the name that the user gave the label."""
+        return {self.names[label]: x for label, x in zip(self.decoded, indices)}
 
     def has_diagonal(self, operand: int) -> bool:
         """True if a diagonal must be copied out. A layout reads its diagonals in place."""

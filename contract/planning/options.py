@@ -7,6 +7,8 @@ import reprlib
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from contract.backends.target import Target, current_target
 from contract.errors import PlanError
 from contract.execution.tiles.limits import MAX_BLOCKS, Limit, Tile, blocks, uneven
@@ -39,6 +41,17 @@ def _frozen(value: Any) -> Hashable:
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return tuple(map(_frozen, value))
     return _frozen(value.tolist()) if hasattr(value, "tolist") else value
+
+
+def frozen_labels(names: Any, argument: str) -> Hashable:
+    """A list of labels as part of a cache's key, which `Equation.labels_of` takes."""
+    if isinstance(names, str):
+        return names
+    try:
+        hash(listed := tuple(np.ravel(names).tolist() if hasattr(names, "tolist") else names))
+    except TypeError:
+        raise TypeError(f"{argument} takes a list of labels, not {reprlib.repr(names)}.") from None
+    return listed
 
 
 def frozen_tile(tile: Any) -> tuple[tuple[Name, int], ...]:

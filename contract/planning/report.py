@@ -115,6 +115,9 @@ def summary(schedule: Schedule, name: str) -> list[str]:
         f"{n} step{'s' * (n != 1)}, {humanize(work)} operations, "
         f"{humanize(schedule.peak_bytes, 'B')} of temporaries at the peak",
     ]
+    if outer := schedule.contraction.outer:
+        count = len(outer.labels)
+        lines.insert(1, f"{count} outer label{'s' * (count != 1)}, reduced last in {outer.algebra}")
     tiled = [] if schedule.is_empty else [stage for stage in schedule.tiling.stages if stage.tile]
     for stage in tiled[:_STAGES]:
         tile = {schedule.equation.names[label]: extent for label, extent in stage.tile.items()}

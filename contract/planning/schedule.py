@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from contract.backends.xla.tiny import MOST_FOLDS
 from contract.errors import PlanError
 from contract.execution import evidence
-from contract.execution.contraction import Contraction, Operands, Packed
+from contract.execution.contraction import Contraction, Operands, Outer, Packed
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.runner import SparseRunner
 from contract.execution.steps import Step, make_steps
@@ -28,8 +28,10 @@ from contract.planning.equation import Equation, resolve
 from contract.planning.options import Options, numbered
 from contract.planning.signature import Signature, is_tuple
 from contract.planning.subscripts import Subscripts
+from contract.primitives.concatenate import map_each
 from contract.primitives.rules import standard_promotion
-from semiring.elements import Parts
+from semiring.algebra import Algebra
+from semiring.elements import Parts, is_float
 from semiring.laws import LawGroup
 from semiring.recognition import Known
 
@@ -126,10 +128,28 @@ class Schedule:
     def operands(self, given: Any, *, for_value: bool = False) -> Operands:
         """Operands as `contraction` takes them: lifted, converted, and without diagonals."""
         if isinstance(given, Packed):
-            return Packed(self.signature.elements(given.flat))
+            return Packed(self._admitted([self.signature.elements(given.flat)])[0])
         as_stored = for_value and self._reads_halves
         every = ((x,) if as_stored else self.signature.elements(x, i) for i, x in enumerate(given))
-        return [tuple([self.equation.essential(i, x) for x in own]) for i, own in enumerate(every)]
+        essential = self.equation.essential
+        return self._admitted(
+            [tuple([essential(i, x) for x in own]) for i, own in enumerate(every)]
+        )
+
+    @property
+    def _marks_negatives(self) -> bool:
+        own = self.contraction
+        return own.algebra.is_max_times != own.last_algebra.is_max_times and is_float(
+            own.algebra.dtypes[0]
+        )
+
+    def _admitted(self, operands: list[Parts]) -> list[Parts]:
+        """Max-times takes a negative entry for NaN, so a step of another algebra must too."""
+        if not self._marks_negatives:
+            return operands
+        (dtype,), arrays = self.contraction.algebra.dtypes, [x for (x,) in operands]
+        found = map_each(_if_negative, dtype.type(np.nan), arrays, dtype, self.contraction.target)
+        return [(x,) for x in found]
 
     def result(self, parts: Parts) -> Any:
         """Parts with the axes `contraction.output` as the user's result."""
@@ -147,7 +167,7 @@ class Schedule:
         if len(types) > 1 or types.pop()[0] not in _HALVES or own.algebra.dtypes != (np.float32,):
             return False
         is_converted = self.signature.lifts or self.signature.hard or own.mapper or self.observed
-        if is_converted or own.layouts or own.uses_dot or len(own.steps) > MOST_FOLDS:
+        if is_converted or own.outer or own.layouts or own.uses_dot or len(own.steps) > MOST_FOLDS:
             return False
         terms = sum(own.extent(step.kept + step.summed) for step in own.steps)
         return terms <= _FEW_TERMS * max(map(own.extent, own.inputs)) and not any(
@@ -173,6 +193,7 @@ class Schedule:
             i
             for i, (_, types) in enumerate(self.signature.forms)
             if is_scaled
+            or self._marks_negatives
             or is_converted(types, i if own.mapper else 0)
             or self.equation.has_diagonal(i)
         ]
@@ -184,17 +205,26 @@ class Schedule:
         )
 
 
+def _if_negative(fill: Any, x: Any) -> Any:
+    return jnp.where(x < 0, fill, x)
+
+
 @functools.lru_cache(maxsize=256)
 def _observing(schedule: Schedule, labels: Collection[int]) -> Schedule:
     return replace(schedule, observed=labels)
 
 
 def schedule_for(
-    subscripts: Subscripts, signature: Signature, options: Options, structures: Structures = ()
+    subscripts: Subscripts,
+    signature: Signature,
+    options: Options,
+    structures: Structures = (),
+    outer: tuple[Algebra, Hashable] | None = None,
 ) -> Schedule:
     """The schedule, which all semirings with the same arithmetic share.
 
-    The signature is that of the stored arrays.
+    The signature is that of the stored arrays. `outer` is the algebra and the names of the labels
+    that are reduced last.
     """
     algebra = signature.algebra
     if algebra.known_mul is Known.PLUS and algebra.selects and algebra.zero[0] == 0:
@@ -202,17 +232,28 @@ def schedule_for(
             f'semiring "{algebra.name}" has zero=0, but 0 is the one of a mul that adds. Its zero '
             "is -inf if add is max, and inf if add is min."
         )
-    return _schedule(
-        subscripts, signature._replace(algebra=algebra.for_einsum), options, structures
-    )
+    signature = signature._replace(algebra=algebra.for_einsum)
+    outer = outer and (outer[0].for_einsum, outer[1])
+    return _schedule(subscripts, signature, options, structures, outer)
 
 
 @functools.lru_cache(maxsize=256)
 def _schedule(
-    subscripts: Subscripts, signature: Signature, options: Options, structures: Structures
+    subscripts: Subscripts,
+    signature: Signature,
+    options: Options,
+    structures: Structures,
+    outer: tuple[Algebra, Hashable] | None,
 ) -> Schedule:
     shapes = dict(enumerate(signature.shapes)) | {i: own.shape for i, own in structures}
     equation = replace(resolve(subscripts, tuple(shapes.values())), structures=dict(structures))
+    last = frozenset(equation.labels_of(outer[1], "outer=") if outer else ())
+    for label in last.intersection(equation.output_axes):
+        raise ValueError(
+            f"outer= names the output label {equation.names[label]!r}, which is not reduced. "
+            "List it in one of the two places."
+        )
+    equation = replace(equation, outer=last) if outer else equation
     algebra, (layouts, hidden) = signature.algebra, equation.layouts()
     numbered(options.tile, equation)  # A bad tile is refused even where there are no terms.
     if options.precision is not None:  # JAX raises if the precision is invalid.
@@ -221,14 +262,14 @@ def _schedule(
 
     def order(inputs: tuple[Labels, ...]) -> Sequence[tuple[int, int]]:
         in_turn = len(inputs) > 2 and not algebra.commutes
-        return _order(inputs, equation.output, sizes, None if in_turn else options.optimize)
+        return _order(inputs, equation.output, sizes, None if in_turn else options.optimize, last)
 
     if signature.mapper:  # A map need not distribute, so nothing is summed early.
         summed = tuple(label for label in equation.summed if sizes[label] > 1)
         sources = tuple(range(len(equation.inputs)))
         steps: tuple[Step, ...] = (Step(sources, equation.inputs, equation.output, summed),)
     else:
-        steps = make_steps(equation.inputs, equation.output, sizes, order)
+        steps = make_steps(equation.inputs, equation.output, sizes, order, last)
     # A long plan uses generated kernels throughout, even in its short parts, such as tiles. So does
     # a plan with a memory limit, since kernels need less memory than XLA's lowering.
     wants_kernels = len(steps) > MOST_FOLDS or options.limit is not None
@@ -238,6 +279,7 @@ def _schedule(
         layouts=layouts,
         mapper=signature.mapper,
         precision=options.precision,
+        outer=Outer(outer[0], last) if outer else None,
     )
     return Schedule(subscripts, signature, options, equation, contraction)
 

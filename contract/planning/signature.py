@@ -57,19 +57,6 @@ class Signature(NamedTuple):
             return self._replace(hard=self.hard.returning(dtypes))
         return self._replace(algebra=replace(self.algebra, result_dtypes=dtypes).interned())
 
-    def check_decodable(self) -> None:
-        if self.hard:
-            raise ValueError(
-                f"decode needs one winning term, but {self.algebra.name} adds all terms up. For "
-                f'the best one, decode in "{self.hard.algebra.name}". For a distribution over '
-                "terms, use marginals or sample."
-            )
-        if not self.algebra.selects:
-            raise ValueError(
-                f"decode needs a semiring whose add is max or min, not {self.algebra}. "
-                "For a distribution over terms, use marginals or sample."
-            )
-
     def elements(self, x: Any, position: int = 0) -> Parts:
         """The operand at `position` in the dtypes of the computation."""
         if self.mapper:

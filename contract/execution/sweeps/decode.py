@@ -1,4 +1,8 @@
-"""The winning term of each output: record every step's winners, then follow them back."""
+"""The winning terms of each output: record every step's winners, then follow them back.
+
+In `top_k` each value has k ranks. A step's winner then also names the rank that it takes from each
+source, so the traceback treats the ranks as further labels, and follows k walkers from an output.
+"""
 
 from __future__ import annotations
 
@@ -11,72 +15,152 @@ import numpy as np
 from jax import lax
 
 from contract.execution.contraction import Contraction, Operands, StepBuilder
+from contract.execution.operations import fold
+from contract.execution.steps import Step
 from contract.execution.sweeps.traceback import Traceback, as_stepped, check_indexable, offsets
 from contract.ir.indices import digits
 from contract.ir.program import Fold
+from contract.ir.reducers.base import Reducer
+from contract.ir.reducers.choice import reducer_for
 from contract.ir.reducers.mapped import MappedSelection
+from contract.ir.reducers.ranked import IndexedTopK, Ranked
 from contract.ir.reducers.selection import INDEX, Selection
 from contract.ir.reindexing import Terms
 from semiring.elements import Parts
+from semiring.ranked import TopK
 from semiring.replay import vary_alike
 
 
-def _selection(contraction: Contraction, arity: int) -> Selection:
-    algebra, mapper = contraction.algebra, contraction.mapper
-    if mapper is None:
-        return Selection(algebra, arity)
-    dtypes = mapper.dtypes
-    return MappedSelection(algebra, len(dtypes), mapper=mapper.operator, operand_dtypes=dtypes)
+def ranks(contraction: Contraction) -> tuple[int, ...]:
+    """The axes that go in front of a decoded output: one of k in `top_k`, and otherwise none."""
+    algebra = contraction.last_algebra
+    return (len(algebra.dtypes),) if isinstance(algebra.rules, TopK) else ()
+
+
+def has_winner(contraction: Contraction, value: Any) -> Any:
+    """True where a decoded value is neither zero nor NaN."""
+    return (value == value) & (value != contraction.algebra.zero[0])
 
 
 def decode(
     contraction: Contraction, operands: Operands, captured: Parts = ()
 ) -> tuple[jax.Array, jax.Array]:
-    """The value, and along a new first axis the winner's index for each of `contraction.summed`.
+    """The value, and along a new first axis the winner's index for each of `contraction.decoded`.
 
-    The indices are -1 where the value is zero or NaN.
+    Both have the `ranks` in front of the output's axes. Indices are -1 where no term wins.
     """
-    algebra, steps, traceback = contraction.algebra, contraction.steps, Traceback(contraction)
-    writer = StepBuilder(contraction, operands)
-    builder, last = writer.builder, len(steps) - 1
-    # The last step's winners are laid out like the outputs. The others share one buffer.
-    inner = [i for i in traceback.positions if i != last]
-    winners = dict(zip(inner, builder.packed([steps[i].kept for i in inner], INDEX)))
-    check_indexable(builder.buffers[-1].shape[0])
-    winners |= {last: builder.array(contraction.output, INDEX)} if steps[last].summed else {}
-    renumbered: dict[int, Terms] = {}
-    for i, step in enumerate(steps):
-        reducer = replace(_selection(contraction, len(step.sources)), indexed=i in winners)
-        terms = writer.terms([writer.values[source] for source in step.sources], *step[2:])
-        renumbered |= {i: terms} if i in winners and terms.summed != step.summed else {}
-        best = builder.array(step.kept, algebra.dtypes[0])
-        outputs = (best, winners[i]) if i in winners else (best,)
-        builder.folds.append(Fold(reducer, terms.inputs, outputs, terms.summed))
-        writer.values.append((best,))
-    wanted = [best, *(winners[i] for i in [last] * (last in winners) + inner[:1])]
-    value, *tables = writer.run(wanted, captured)
-    for i, terms in renumbered.items():
-        at, size = 0 if i == last else -1, contraction.extent(steps[i].kept)
-        flat, start = tables[at].ravel(), winners[i].offset
-        values = digits(steps[i].kept, builder.sizes, jnp.arange(size, dtype=INDEX))
-        found = as_stepped(steps[i], terms, builder.sizes, values, flat[start : start + size])
-        tables[at] = lax.dynamic_update_slice(flat, found, (start,)).reshape(tables[at].shape)
-    if len(contraction.summed) == 1 and not inner:  # The last step's winners are the answer.
-        return value, tables[0][None]
+    walked = _with_ranks(contraction) if ranks(contraction) else contraction
+    traceback, last = Traceback(walked), len(contraction.steps) - 1
+    earlier = [i for i in traceback.positions if i != last]
+    value, final, flat, starts = _forward(contraction, traceback, operands, captured)
+    if len(walked.decoded) == 1 and final is not None and not earlier:
+        return value, final[None]  # The last step's winners are the answer.
 
     walkers = jnp.arange(value.size, dtype=INDEX)
-    known = [walkers, *(jnp.maximum(table.ravel(), 0) for table in tables[: last in winners])]
-    choices = jnp.pad(jnp.stack(known), ((0, len(inner)), (0, 0)))
+    known = [walkers] if final is None else [walkers, jnp.maximum(final.ravel(), 0)]
+    choices = jnp.pad(jnp.stack(known), ((0, len(earlier)), (0, 0)))
 
     def back(choices: Any, step: Any) -> tuple[Any, None]:
         row, start, table = step
-        winner = tables[-1].at[start + offsets(table, choices)].get(mode="promise_in_bounds")
+        winner = flat.at[start + offsets(table, choices)].get(mode="promise_in_bounds")
         return lax.dynamic_update_index_in_dim(choices, jnp.maximum(winner, 0), row, 0), None
 
-    if inner:
+    if earlier:
         rows = np.arange(len(known), len(choices), dtype=INDEX)
-        starts = np.array([winners[i].offset for i in inner], INDEX)
-        table = traceback.table([contraction.strides(steps[i].kept) for i in inner])
+        table = traceback.table([walked.strides(walked.steps[i].kept) for i in earlier])
         choices, _ = lax.scan(back, vary_alike([choices, value])[0], (rows, starts, table))
-    assignment = traceback.assignment(choices).reshape(len(contraction.summed), *value.shape)
-    return value, jnp.where(reducer.beats(value, algebra.zero[0]), assignment, -1)
+    labels = contraction.decoded
+    assignment = traceback.assignment(choices, labels).reshape(len(labels), *value.shape)
+    return value, jnp.where(has_winner(contraction, value), assignment, -1)
+
+
+def merged(contraction: Contraction, captured: Parts, old: Parts, new: Parts) -> Parts:
+    """The result of `decode` for two sets of terms, from that for each. In a tie, `old` wins."""
+    if not ranks(contraction):
+        (best,) = contraction.operations(captured, contraction.decoded).add(old[:1], new[:1])
+        return best, jnp.where(best == best, jnp.where(best == old[0], old[1], new[1]), -1)
+    both, k = jnp.stack([old[0], new[0]], 1), len(old[0])
+    labels = tuple(range(both.ndim - 1))
+    inputs = [(part, labels) for part in both]
+    found = fold(_winners(contraction, 1), inputs, labels[1:], contraction.target)
+    places = jnp.stack(found[k:])[None]
+    indices = jnp.take_along_axis(jnp.concatenate([old[1], new[1]], 1), places, 1, mode="clip")
+    return jnp.stack(found[:k]), jnp.where(places < 0, -1, indices)
+
+
+def _forward(
+    contraction: Contraction, traceback: Traceback, operands: Operands, captured: Parts
+) -> tuple[Any, Any, Any, np.ndarray]:
+    """The value, the last step's winners, those of the others in one array, and their starts there.
+
+    Either set of winners is None if no such step is on the `traceback`.
+    """
+    steps, dtypes, last = contraction.steps, contraction.algebra.dtypes, len(contraction.steps) - 1
+    writer, k = StepBuilder(contraction, operands), len(dtypes)
+    builder, earlier = writer.builder, [i for i in traceback.positions if i != last]
+    views = builder.packed([steps[i].kept for i in earlier for _ in dtypes], INDEX)
+    check_indexable(builder.buffers[-1].shape[0])
+    winners = {i: views[at * k : at * k + k] for at, i in enumerate(earlier)}
+    if last in traceback.positions:
+        winners[last] = [builder.array(contraction.output, INDEX) for _ in dtypes]
+    renumbered: dict[int, Terms] = {}
+    for i, step in enumerate(steps):
+        values = [writer.values[source] for source in step.sources]
+        if i not in winners:
+            writer.values.append(writer.multiply(values, step.kept, step.summed))
+            continue
+        terms = writer.terms(values, step.kept, step.summed)
+        renumbered |= {i: terms} if terms.summed != step.summed else {}
+        writer.values.append(best := tuple([builder.array(step.kept, dtype) for dtype in dtypes]))
+        reducer = _winners(contraction, len(values))
+        builder.folds.append(Fold(reducer, terms.inputs, (*best, *winners[i]), terms.summed))
+    found = writer.run([*writer.values[-1], *winners.get(last, ()), *views[:1]], captured)
+
+    def joined(parts: list[Any]) -> Any:
+        return jnp.stack(parts) if ranks(contraction) else parts[0]
+
+    final = joined(found[k : 2 * k]) if last in winners else None
+    flat = found[-1] if earlier else None
+    for i, terms in renumbered.items():
+        start, size = winners[i][0].offset, contraction.extent(steps[i].kept)
+        if i == last:
+            final = _renumbered(steps[i], terms, builder.sizes, final, k)
+        else:
+            own = _renumbered(steps[i], terms, builder.sizes, flat[start : start + k * size], k)
+            flat = lax.dynamic_update_slice(flat, own, (start,))
+    return joined(found[:k]), final, flat, np.array([x.offset for x in views[::k]], INDEX)
+
+
+def _renumbered(step: Step, terms: Terms, sizes: list[int], winners: Any, k: int) -> Any:
+    """Winners among the `terms` of a stencil, as the step's own summed labels count them."""
+    kept = digits(step.kept, sizes, jnp.arange(winners.size // k, dtype=INDEX))
+    places, own = k ** len(step.sources), winners.reshape(k, -1)
+    index = as_stepped(step, terms, sizes, kept, own // places)
+    return jnp.where(own < 0, -1, index * places + own % places).reshape(winners.shape)
+
+
+def _winners(contraction: Contraction, arity: int) -> Reducer:
+    """The reducer that gives the parts of a step's result, and then the winner of each."""
+    algebra, mapper = contraction.last_algebra, contraction.mapper
+    if mapper:
+        dtypes = mapper.dtypes
+        return MappedSelection(
+            algebra, len(dtypes), indexed=True, mapper=mapper.operator, operand_dtypes=dtypes
+        )
+    if isinstance(step := reducer_for(algebra, arity, True), Ranked):
+        return step.recast(IndexedTopK)
+    return Selection(algebra, arity, indexed=True)
+
+
+def _with_ranks(contraction: Contraction) -> Contraction:
+    """The steps with a label for each value's rank, which is summed where that value is read."""
+    first, count = len(contraction.sizes), len(contraction.inputs)
+    steps = tuple(
+        step._replace(
+            kept=(first + count + position, *step.kept),
+            summed=(*step.summed, *(first + i for i in step.sources)),
+        )
+        for position, step in enumerate(contraction.steps)
+    )
+    sizes = contraction.sizes + ranks(contraction) * (count + len(steps))
+    return replace(contraction, output=steps[-1].kept, sizes=sizes, steps=steps, outer=None)

@@ -117,7 +117,8 @@ def sample(
             sides = side(steps[part], 0), side(steps[part], -1)
             each = rows[part], keys[part], depths[part], is_pair[part], sides
             choices, _ = lax.scan(back, choices, each)
-    draws = traceback.assignment(choices).reshape(len(contraction.summed), *shape, *value.shape)
+    labels = contraction.summed
+    draws = traceback.assignment(choices, labels).reshape(len(labels), *shape, *value.shape)
     return value, jnp.where(jnp.isfinite(value), draws, -1)
 
 

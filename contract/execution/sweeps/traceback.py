@@ -27,7 +27,8 @@ class Traceback:
 
     def __init__(self, contraction: Contraction) -> None:
         self.contraction = contraction
-        self.positions = [i for i, step in enumerate(contraction.steps) if step.summed][::-1]
+        steps, decoded = list(enumerate(contraction.steps)), set(contraction.decoded)
+        self.positions = [i for i, step in steps[::-1] if not decoded.isdisjoint(step.summed)]
         """For each row of choices after the first, the position of its step."""
         self._places: dict[int, tuple[int, int, int]] = {}
         groups = [contraction.output, *(contraction.steps[i].summed for i in self.positions)]
@@ -50,12 +51,11 @@ class Traceback:
         places = {label: self._places[label] for label in labels}
         return {k: choices[row] // divisor % size for k, (row, divisor, size) in places.items()}
 
-    def assignment(self, choices: Any) -> Any:
-        """Each walker's value of each label in `contraction.summed`."""
-        summed = self.contraction.summed
-        if len(summed) == len(self.positions):  # Each row is then one label's index.
-            return choices[np.array([self._places[label][_ROW] for label in summed], np.int32)]
-        row, divisor, size = np.array([self._places[label] for label in summed], np.int32).T
+    def assignment(self, choices: Any, labels: Sequence[int]) -> Any:
+        """Each walker's value of each of these summed labels."""
+        row, divisor, size = np.array([self._places[k] for k in labels], np.int32).reshape(-1, 3).T
+        if len(self.contraction.decoded) == len(self.positions):
+            return choices[row]  # Each row is one label's index.
         return choices[row] // divisor[:, None] % size[:, None]
 
 
@@ -86,7 +86,7 @@ def offsets_of(table: Any, indices: Any) -> Any:
 
 def check_labels(contraction: Contraction) -> None:
     """Refuse a summed label whose index would not fit an int32, which no tile can help."""
-    if (size := max(contraction.shape(contraction.summed), default=0)) > MAX_INDEX:
+    if (size := max(contraction.shape(contraction.decoded), default=0)) > MAX_INDEX:
         raise PlanError(
             f"a summed label has size {size}, and an int32 index counts to {MAX_INDEX}. "
             "Reshape it into two labels."

@@ -18,9 +18,10 @@ from contract.execution.sparse.actions import Actions
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.marginals import actions_for
 from contract.execution.steps import Step
-from contract.execution.sweeps import marginals
+from contract.execution.sweeps import decode, marginals
 from contract.execution.tiles.limits import Tile, blocks
 from contract.execution.tiles.loops import levels
+from contract.execution.tiles.nesting import nested
 from contract.ir.program import Labels
 from contract.ir.tape import INDEX
 from semiring.recognition import ReductionKind
@@ -49,7 +50,7 @@ def of_value(contraction: Contraction, tile: Tile) -> int:
     block = contraction.resized(tile)
     state = of_arrays(block, block.output)
     upper = 2 * (levels(contraction, tile) - 1) * (state + LOOP_BYTES)
-    return _forward(block) + _looping(block, tile, state) + upper
+    return _forward(block) + _looping(block, tile, state) + upper + _nested(contraction, tile)
 
 
 def of_gradient(contraction: Contraction, tile: Tile) -> int:
@@ -62,13 +63,17 @@ def of_gradient(contraction: Contraction, tile: Tile) -> int:
     # Adding a block's result to the running sums saves some states for the backward pass.
     states = sums * (3 + levels(contraction, tile)) if sums > 1 else 0
     saved = states * block.extent(block.output) * block.algebra.itemsize
+    saved += _nested(contraction, tile, saves=True)
     return own + whole + _looping(block, tile, of_arrays(block, block.output)) + saved
 
 
 def of_decode(contraction: Contraction, tile: Tile) -> int:
     block = contraction.resized(tile)
-    winners = sum(block.extent(step.kept) for step in block.steps if step.summed) * INDEX.itemsize
-    return 2 * _forward(block) + winners + _backtracking(contraction, block, tile, 1)
+    ranks = decode.ranks(block)
+    k, tables = math.prod(ranks), (step for step in block.steps if step.summed or ranks)
+    winners = k * sum(block.extent(step.kept) for step in tables) * INDEX.itemsize
+    indices = _backtracking(contraction, block, tile, k)
+    return 2 * _forward(block) + winners + indices + _nested(contraction, tile)
 
 
 def of_sample(contraction: Contraction, tile: Tile, draws: int) -> int:
@@ -104,12 +109,14 @@ def _forward(block: Contraction) -> int:
 
 
 def _backward(block: Contraction) -> int:
-    algebra = block.algebra
+    algebra = (
+        block.last_algebra if block.last_algebra.kind is ReductionKind.GENERIC else block.algebra
+    )
     # Each step saves its result and its winners, or in log three arrays and a scaled operand.
     each = sorted(of_arrays(block, step.kept) for step in block.steps)
     residuals = 3 * sum(each) if block.uses_dot else 8 * sum(each)
     if len(each) > MOST_FOLDS and not block.uses_dot and algebra.kind is not ReductionKind.GENERIC:
-        return (2 if algebra.selects else 4) * sum(each) + 6 * sum(each[-2:])
+        return (2 if algebra.selects and not block.outer else 4) * sum(each) + 6 * sum(each[-2:])
     if algebra.kind is not ReductionKind.GENERIC:
         return residuals
 
@@ -130,11 +137,23 @@ def _looping(block: Contraction, tile: Tile, state: int) -> int:
     return of_operands(block, slices) + copies * state + sorting + LOOP_BYTES
 
 
+def _nested(contraction: Contraction, tile: Tile, *, saves: bool = False) -> int:
+    """What the loops round groups of inner steps hold. A gradient also `saves` their states."""
+    around, groups = nested(contraction, tile)
+    block, total = contraction.resized(around), 0
+    for positions, cuts in groups:
+        state, depth = of_arrays(block, block.steps[positions[-1]].kept), levels(block, cuts)
+        total += (4 + 2 * depth) * (state + LOOP_BYTES)
+        total += saves * blocks(block.sizes, cuts) * (3 + depth) * state
+    return total + (1 + saves) * of_operands(block) if groups else 0
+
+
 def _backtracking(contraction: Contraction, block: Contraction, tile: Tile, draws: int) -> int:
     """The indices chosen on the way back through the steps, before and after a split by label."""
 
     def indices(own: Contraction) -> int:
-        return (len(own.summed) + 1) * draws * own.extent(own.output) * INDEX.itemsize + ALIGNMENT
+        rows = max(len(own.summed), len(own.steps) * len(decode.ranks(own)))
+        return (rows + 1) * draws * own.extent(own.output) * INDEX.itemsize + ALIGNMENT
 
     widest = max(len(labels) for step in block.steps for labels in step.inputs)
     digits = 2 * widest * draws * block.extent(block.output) * INDEX.itemsize

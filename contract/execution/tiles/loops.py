@@ -27,6 +27,7 @@ from contract.execution.sweeps import marginals as marginalising
 from contract.execution.sweeps import sample as sampling
 from contract.execution.sweeps.marginals import Targets
 from contract.execution.tiles.limits import MAX_UNROLLED, Tile, blocks
+from contract.execution.tiles.nesting import Group, nested
 from contract.ir.reducers.base import FAN_IN
 from contract.ir.tracing import traced
 from contract.primitives import concatenate
@@ -56,13 +57,15 @@ _marginals = _by_kind(marginalising.marginals, sparse_marginals.marginals)
 def value_in_blocks(
     contraction: Contraction, tile: Tile, operands: Operands, captured: Parts
 ) -> Parts:
+    tile, groups = nested(contraction, tile)
+
+    def leaf(block: Contraction, own: Operands, starts: Starts) -> Parts:
+        rest, values = _after_groups(block, groups, own, captured)
+        return rest.value(values, captured)
+
     if not tile:
-        return contraction.value(operands, captured)
-
-    def leaf(block: Contraction, own: list[Parts], starts: Starts) -> Parts:
-        return block.value(own, captured)
-
-    add = contraction.operations(captured).add
+        return leaf(contraction, operands, {})
+    add = contraction.operations(captured, _summed(contraction, tile)).add
     zero = [((), part) for part in contraction.algebra.zero]
     depth = levels(contraction, tile)
     return _over_blocks(contraction, tile, operands, captured, zero, leaf, add, depth=depth)
@@ -70,28 +73,45 @@ def value_in_blocks(
 
 def levels(contraction: Contraction, tile: Tile) -> int:
     """The levels of the tree in which the value's blocks merge, to keep rounding errors small."""
-    if traced(contraction.operations(()).reducer(1, True)).run_length is None:
+    summed = _summed(contraction, tile)
+    reducers = {contraction.operations((), [label]).reducer(1, True) for label in summed}
+    if all(traced(reducer).run_length is None for reducer in reducers):
         return 1
-    count = blocks(contraction.sizes, _summed(contraction, tile))
+    count = blocks(contraction.sizes, summed)
     return next(n for n in itertools.count(1) if FAN_IN**n >= count)
+
+
+def _after_groups(
+    contraction: Contraction, groups: Sequence[Group], operands: Operands, captured: Parts
+) -> tuple[Contraction, Operands]:
+    """Run the groups in their tiles, and return the steps that are left, with their operands."""
+    if not groups:
+        return contraction, operands
+    values, count = dict(enumerate(contraction.unpacked(operands))), len(contraction.inputs)
+    for positions, tile in groups:
+        own, sources = contraction.excerpt(positions)
+        inputs = [values[i] for i in sources]
+        values[count + positions[-1]] = value_in_blocks(own, tile, inputs, captured)
+    done = {i for group in groups for i in group.positions}
+    rest, sources = contraction.excerpt([i for i in range(len(contraction.steps)) if i not in done])
+    return rest, [values[i] for i in sources]
 
 
 def decode_in_blocks(
     contraction: Contraction, tile: Tile, operands: Operands, captured: Parts
 ) -> tuple[jax.Array, jax.Array]:
     """As `sweeps.decode.decode`. Of tied blocks the first wins, as it does for the gradient."""
+    tile, groups = nested(contraction, tile)
+
+    def leaf(block: Contraction, own: Operands, starts: Starts) -> tuple[jax.Array, jax.Array]:
+        part, indices = _decode(*_after_groups(block, groups, own, captured), captured)
+        return part, _placed(block, indices, starts) if starts else indices
+
     if not tile:
-        return _decode(contraction, operands, captured)
-
-    def leaf(block: Contraction, own: list[Parts], starts: Starts) -> Parts:
-        part, indices = _decode(block, own, captured)
-        return part, _placed(block, indices, starts)
-
-    def merge(old: Parts, new: Parts) -> Parts:
-        (best,) = contraction.operations(captured).add(old[:1], new[:1])
-        return best, jnp.where(best == best, jnp.where(best == old[0], old[1], new[1]), -1)
-
-    empty = [((), contraction.algebra.zero[0]), ((len(contraction.summed),), _NONE)]
+        return leaf(contraction, operands, {})
+    ranks = decoding.ranks(contraction)
+    merge = functools.partial(decoding.merged, contraction, captured)
+    empty = [(ranks, contraction.algebra.zero[0]), ((len(contraction.decoded), *ranks), _NONE)]
     best, indices = _over_blocks(contraction, tile, operands, captured, empty, leaf, merge)
     return best, indices
 
@@ -181,7 +201,7 @@ def _over_blocks(
     inner = _summed(contraction, tile)
     count = blocks(contraction.sizes, inner)
     # An unknown `add` need not have a derivative at its identity.
-    starts_empty = depth == 1 and contraction.algebra.known_add is not None
+    starts_empty = depth == 1 and contraction.algebra_for(inner).known_add is not None
 
     def fresh(shape: tuple[int, ...]) -> Parts:
         state = tuple(jnp.full((*leading, *shape), first) for leading, first in empty)
@@ -267,9 +287,9 @@ def _merged(merge: Callable[[Parts, Parts], Parts], total: Parts, part: Parts, h
 
 def _placed(block: Contraction, indices: Any, starts: Starts) -> Any:
     """Indices within a block, as indices within the whole."""
-    offsets = jnp.zeros(len(block.summed), np.int32)
+    offsets = jnp.zeros(len(block.decoded), np.int32)
     if cut := [label for label in starts if label not in block.output]:
-        rows = np.searchsorted(block.summed, cut)
+        rows = np.searchsorted(block.decoded, cut)
         offsets = offsets.at[rows].set(jnp.stack([starts[label] for label in cut]).astype(np.int32))
     return jnp.where(indices < 0, -1, indices + offsets.reshape(-1, *[1] * (indices.ndim - 1)))
 

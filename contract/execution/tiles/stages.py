@@ -152,34 +152,21 @@ def _stages(
     stages: list[Stage] = []
     waiting: dict[int, Parts] = {}
     for positions in groups:
-        made = [count + i for i in positions]
-        sources = tuple(sorted({v for i in positions for v in steps[i].sources} - set(made)))
+        (group, sources), made = contraction.excerpt(positions), count + positions[-1]
         before, pending = [], list(sources)
         while pending:
             if (v := pending.pop()) >= count and v not in waiting:
                 before.append(v - count)
                 pending += steps[v - count].sources
-        number = {v: i for i, v in enumerate((*sources, *made))}
-        group = replace(
-            contraction,
-            inputs=tuple(_labels(contraction, v) for v in sources),
-            output=steps[positions[-1]].kept,
-            steps=tuple(
-                steps[i]._replace(sources=tuple(number[v] for v in steps[i].sources))
-                for i in positions
-            ),
-            may_dot=False,
-            layouts={number[v]: x for v, x in contraction.layouts.items() if v in number},
-        )
         stage = Stage(tuple(sorted(before)), positions, sources, group, {}, 0)
         copied = contraction.is_packable
         wanted = [v for v in sources if v not in waiting and (v >= count or copied)]
-        whole = [*waiting, *wanted, *made[-1:] * (positions != groups[-1])]
+        whole = [*waiting, *wanted, *[made] * (positions != groups[-1])]
         held = footprint.of_arrays(contraction, *(_labels(contraction, v) for v in whole))
         held += footprint.POINTERS * len(sources) * len(contraction.algebra.dtypes)
         writer, views = _prelude(contraction, stage, list(waiting), wanted, None)
         prelude = scratch_bytes(writer.program(views), contraction.target) if wanted else 0
         tile, looping = choose(group, footprint.of_value, limit - held, {})
         stages.append(stage._replace(tile=tile, bytes=held + max(prelude, looping)))
-        waiting = _unused(contraction, stage, waiting) | {made[-1]: ()}
+        waiting = _unused(contraction, stage, waiting) | {made: ()}
     return stages

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +14,7 @@ import jax
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Operands
 from contract.execution.sweeps.marginals import Targets
-from contract.execution.tiles import footprint, loops, stages
+from contract.execution.tiles import footprint, loops, nesting, stages
 from contract.execution.tiles.choice import Choice, choose
 from contract.execution.tiles.limits import MAX_OPERATIONS, Limit, Tile, blocks, device_memory
 from contract.figures import humanize
@@ -50,7 +51,8 @@ class TiledContraction:
     @functools.cached_property
     def step_tiles(self) -> list[Tile]:
         """The tile under which each step of the value runs."""
-        tiles = {i: stage.tile for stage in self.stages for i in stage.positions}
+        pairs = (zip(x.positions, nesting.step_tiles(x.group, x.tile)) for x in self.stages)
+        tiles = dict(itertools.chain(*pairs))
         return [tiles.get(i, {}) for i in range(len(self.contraction.steps))]
 
     @property
@@ -116,7 +118,7 @@ class TiledContraction:
 
     @functools.cached_property
     def _gradient_choice(self) -> Choice:
-        if self.contraction.algebra.selects:
+        if self.contraction.last_algebra.selects:
             return self._choose(footprint.of_gradient, footprint.of_decode)
         return self._choose(footprint.of_gradient)
 
@@ -132,7 +134,7 @@ class TiledContraction:
             raise PlanError(self._outright_refusal)
 
     def _everywhere(self, tile: Tile) -> list[Tile]:
-        return [tile] * len(self.contraction.steps)
+        return nesting.step_tiles(self.contraction, tile)
 
     def _checked(self, job: str, choice: Choice) -> Tile:
         needed, tiles = choice.bytes + self._reserved, self._everywhere(choice.tile)

@@ -1,0 +1,108 @@
+"""The k best terms and uniform draws among the optimal ones, against the table of all terms."""
+
+import json
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import reference
+from enumeration import network
+
+import contract
+from semiring import top_k
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+INF = np.inf
+
+
+def check_ranked(name, terms, values, indices):
+    """`terms` has the output's axes, and then one for each array of `indices`."""
+    zero, values, indices = reference.RINGS[name][2], np.array(values), np.array(indices)
+    for at in np.ndindex(values.shape[1:]):
+        ranked = sorted(
+            terms[at].ravel().tolist() + [zero] * len(values), reverse="max" in name[:3]
+        )
+        assert values[:, *at].tolist() == ranked[: len(values)]
+        found = list(map(tuple, indices[:, :, *at].T))
+        count = sum(values[:, *at] != zero)
+        assert [terms[at][x] for x in found[:count]] == ranked[:count]
+        assert len(set(found[:count])) == count
+        assert all(set(x) == {-1} for x in found[count:])
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "shape", "options"),
+    [
+        ("max_plus", 3, {"output": (0,)}, {"given": {1: 0, 2: 1}}),
+        slow("min_plus", 5, {"labels": 7, "operands": 14}, {}),
+        slow("max_times", 1, {}, {}),
+        slow("max_min", 2, {}, {"optimize": False}),
+        slow("max_plus", 4, {"output": (0,), "zeros": 0.3}, {"tile": {0: 1, 1: 1, 3: 1}}),
+    ],
+)
+def test_the_k_best_terms_of_random_networks(name, k, shape, options):
+    net = network(5, name, **shape)
+    values, found = contract.decode(*net.arguments(), semiring=top_k(name, k), **options)
+    indices = [found[label] for label in range(len(net.output), len(net.sizes))]
+    check_ranked(name, net.terms(options.get("given")), values, indices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_the_k_best_terms_of_a_product_and_of_a_batch(dtype, kernels_or_plain):
+    a, b = np.random.default_rng(0).integers(9, size=(2, 2, 20, 20)).astype(dtype)
+    nearest = jax.vmap(partial(contract.decode, "ij,kj->ik", semiring=top_k("min_plus", 3)))
+    values, found = nearest(a, b)
+    check_ranked("min_plus", a[:, :, None] + b[:, None], values, [found["j"].swapaxes(0, 1)])
+
+
+@pytest.mark.slow
+def test_the_k_best_terms_through_bands_and_windows():
+    u, v, *diagonals = np.random.default_rng(0).integers(9, size=(5, 6)).astype(np.float32)
+    band, own = (
+        contract.banded(np.array(diagonals), (-1, 0, 3)),
+        contract.windows(v, 3, padding="same"),
+    )
+    terms = u[:, None, None] + band.todense(-INF)[:, :, None] + own.todense(-INF)
+    ring = top_k("max_plus", 3)
+    values, found = contract.decode("i,ij,jk->", u, band, own, semiring=ring)
+    check_ranked("max_plus", np.asarray(terms), values, [found[k] for k in "ijk"])
+    values, found = contract.decode("ij,j->i", band, u, semiring=ring)
+    check_ranked("max_plus", np.asarray(band.todense(-INF)) + u, values, [found["j"]])
+
+
+def test_terms_run_out_and_nan_has_no_winner():
+    ring = top_k("max_plus", 3)
+    _, found = contract.decode("ijk->i", [[[1.0], [2.0]], [[np.nan], [0.0]]], semiring=ring)
+    assert found["j"].T.tolist() == [[1, 0, -1], [-1] * 3]
+    assert found["k"].T.tolist() == [[0, 0, -1], [-1] * 3]
+    assert contract.decode("ij->i", np.zeros((2, 0)), semiring=ring)[1]["j"].shape == (3, 2)
+
+
+@pytest.mark.slow
+def test_each_of_the_k_best_values_has_the_gradient_of_its_own_term():
+    a = np.random.default_rng(0).integers(3, size=(4, 4)).astype(np.float32)
+
+    def third(a):
+        values, found = contract.decode("ij,jk->", a, a.T, semiring=top_k("max_plus", 3))
+        return values[2], found
+
+    slope, found = jax.grad(third, has_aux=True)(a)
+    expected, (i, j, k) = 0 * a, (int(found[label][2]) for label in "ijk")
+    np.add.at(expected, ([i, k], [j, j]), 1)
+    np.testing.assert_array_equal(slope, expected)
+
+
+@pytest.mark.slow
+def test_the_best_states_of_a_real_spin_glass(data, answers, x64):
+    file = np.load(data / "models" / "chimera128_001.npz")
+    scopes = json.loads(str(file["scopes"]))
+    tables = [np.log(file[f"t{i}"]) for i in range(len(scopes))]
+    arguments = [x for pair in zip(tables, scopes) for x in pair]
+    values, found = contract.decode(*arguments, [], semiring=top_k("max_plus", 4))
+    states = np.array([found[spin] for spin in range(128)])
+    scores = sum(table[tuple(states[scope])] for table, scope in zip(tables, scopes))
+    np.testing.assert_allclose(scores, values, rtol=1e-12)
+    assert scores[0] == pytest.approx(answers["models"]["chimera128_001"]["ln_max"], rel=1e-9)
+    assert np.unique(states, axis=1).shape[1] == 4
