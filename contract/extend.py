@@ -25,7 +25,7 @@ from contract.backends.target import Target
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Region
 from contract.execution.operations import Operations
-from contract.execution.sweeps.sample import gumbel
+from contract.execution.sweeps.sample import gumbel, minimises
 from contract.figures import humanize
 from contract.ir.program import Labels
 from contract.operands.adjacency import Pattern, pattern_of

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from semiring.algebra import specialise
+from semiring.algebra import Algebra, specialise
 from semiring.composite import OverRanking, Ranking, assemble, choose, spread_nan
 from semiring.definition import Semiring, made_by
 from semiring.elements import Parts, convert, highest, is_float, lowest, scalar
@@ -101,6 +101,25 @@ class Counting(OverRanking):
         best = jnp.where(ranking.beats(value, ranking.one), top, ranking.one)
         count = jnp.where(ranking.beats(ranking.one, value), scalar(dtype, 1), highest(dtype))
         return spread_nan((best, count), value)
+
+
+@functools.lru_cache(maxsize=64)
+def log_counting(base: Algebra, dtype: np.dtype) -> Algebra:
+    """`counting` over `base` with each count's logarithm in `dtype`, which never saturates."""
+    ranking, none = Ranking(base, ()), scalar(dtype, -np.inf)
+
+    def add(a: Parts, b: Parts) -> Parts:
+        rises, falls = ranking.beats(b[0], a[0]), ranking.beats(a[0], b[0])
+        total = jnp.logaddexp(choose(rises, none, a[1]), choose(falls, none, b[1]))
+        return choose(rises, b[0], a[0]), total
+
+    def mul(a: Parts, b: Parts) -> Parts:
+        value = ranking.times(a[0], b[0])
+        return value, choose(value == ranking.zero, none, a[1] + b[1])
+
+    zero, name = (ranking.zero, none), f"counting({base.name})"
+    ring = Semiring(name, add=add, mul=mul, zero=zero, one=(ranking.one, 0), commutative=True)
+    return specialise(ring, (ranking.dtype, dtype))[0]
 
 
 def _count_dtype() -> np.dtype:

@@ -23,6 +23,7 @@ from contract.extend import (
     gumbel,
     humanize,
     join,
+    minimises,
     split,
 )
 from semiring.algebra import Algebra, specialise
@@ -126,10 +127,10 @@ class ShardedContraction:
 
     def sample(
         self, operands: Sequence[Parts], captured: Parts, key: Any, shape: tuple[int, ...]
-    ) -> Parts:
+    ) -> tuple[Parts, Any]:
         """Each device draws from its own terms, and wins in proportion to their sum.
 
-        The value that it returns is only finite where the sum of all terms is.
+        Of the value it returns only a logit, which is finite where the sum of all terms is.
         """
         layout, contraction = self.layout, self.layout.contraction
         algebra = self.conversion or contraction.algebra
@@ -141,13 +142,16 @@ class ShardedContraction:
         def on_block(runner: Any, inputs: Inputs) -> Parts:
             runner = runner.converted(algebra) if self.conversion else runner
             value, draws = runner.sample(inputs.operands, inputs.captured, inputs.key[0], shape)
-            return jnp.broadcast_to(value, draws.shape[1:]), draws
+            return *(jnp.broadcast_to(x, draws.shape[1:]) for x in value), draws
 
         def race(found: Parts, inputs: Inputs) -> Parts:
-            value, draws = found
+            *levels, value, draws = found
+            for level in levels:  # In `counting`, only the devices at the best level take part.
+                best = extreme(level, layout.reduced, least=minimises(algebra.zero))
+                value = jnp.where((level == best) | (value != value), value, -np.inf)
             noise = gumbel(inputs.key[1], value.shape, value.dtype)
             score = value - extreme(value, layout.reduced, least=False) + noise
-            greatest = Operations(specialise(MAX_PLUS, algebra.dtypes)[0], (), contraction.target)
+            greatest = Operations(specialise(MAX_PLUS, (value.dtype,))[0], (), contraction.target)
             axis = None if layout.scattered is None else len(shape) + layout.scattered
             return Group(greatest, layout.reduced).best(score, self._placed(draws), axis)
 
@@ -155,7 +159,8 @@ class ShardedContraction:
         outputs += self._results((_NO_INDEX,), len(contraction.summed), *shape)
         inputs = Inputs(*lax.stop_gradient((operands, self.blocks, captured)), key)
         reserved = layout.choice_bytes(math.prod(shape))
-        return self._run(on_block, race, inputs, outputs, reserved, own_keys)
+        *value, draws = self._run(on_block, race, inputs, outputs, reserved, own_keys)
+        return tuple(value[-1:]), draws
 
     def marginals(
         self, operands: Sequence[Parts], captured: Parts = (), *of: Sequence[Labels]

@@ -24,6 +24,7 @@ from contract.planning.schedule import Schedule
 from contract.planning.signature import Signature
 from contract.planning.subscripts import Name
 from semiring.algebra import Algebra
+from semiring.counts import Counting
 from semiring.definition import Semiring
 from semiring.laws import LawGroup
 from semiring.ranked import TopK
@@ -82,7 +83,8 @@ def check_decodable(request: Request, schedule: Schedule) -> None:
             "decode needs an outer semiring whose add is max or min, not "
             f'"{request.outer.ring.name}". For the value alone, use einsum.'
         )
-    others = "marginals or sample" if can_sample(algebra) else "marginals"
+    can_sample = _has_weights(algebra) or isinstance(algebra.rules, Counting)
+    others = "marginals or sample" if can_sample else "marginals"
     if hard:
         raise ValueError(
             f"decode needs one winning term, but {algebra.name} adds all terms up. For the best "
@@ -94,7 +96,8 @@ def check_decodable(request: Request, schedule: Schedule) -> None:
     )
 
 
-def can_sample(algebra: Algebra) -> bool:
+def _has_weights(algebra: Algebra) -> bool:
+    """True if the terms are weights, or their logarithms."""
     is_real_sum = algebra.is_plus_times and algebra.dtypes[0].kind != "c"
     return is_real_sum or algebra.kind is ReductionKind.LOGSUMEXP
 
@@ -166,6 +169,8 @@ def sample(
 ) -> dict[Name, jax.Array]:
     """Draw each output's terms in proportion to their weights, in log or plus-times.
 
+    In `counting`, the draws are uniform among the optimal terms.
+
     Each summed label gets an int32 array of `shape` plus the output's shape. It is -1 where the
     terms have no distribution: their sum is zero, infinite or NaN, or a weight is negative.
 
@@ -182,7 +187,10 @@ def sample_question(*shape: int) -> Question:
     def question(request: Request, arguments: Sequence[Any]) -> Any:
         *operands, key = arguments
         schedule, accepted = request.prepare(operands)
-        job = sample_job(shape_of_draws(accepted.signature, shape))
+        algebra = accepted.signature.algebra
+        if not _has_weights(algebra) and not isinstance(algebra.rules, Counting):
+            raise ValueError(f"sample needs log, real plus-times or counting, not {algebra}.")
+        job = sample_job(_sizes(shape))
         return _by_name(schedule, request.run(job, schedule, accepted, key))
 
     return question
@@ -194,10 +202,14 @@ def _by_name(schedule: Schedule, indices: Sequence[Any]) -> OrderedDict[Name, An
 
 
 def shape_of_draws(signature: Signature, shape: int | Sequence[int]) -> tuple[int, ...]:
-    """`shape` as a tuple, once it is clear that terms can be drawn."""
-    algebra, sizes = signature.algebra, tuple(map(operator.index, np.ravel(shape)))
-    if not can_sample(algebra):
-        raise ValueError(f"sample needs log or real plus-times, not {algebra}.")
+    """`shape` as a tuple, once it is clear that terms can be drawn by their weights."""
+    if not _has_weights(signature.algebra):
+        raise ValueError(f"sample needs log or real plus-times, not {signature.algebra}.")
+    return _sizes(shape)
+
+
+def _sizes(shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, np.ravel(shape)))
     if min(sizes, default=0) < 0:
         raise ValueError(f"shape={shape} has a negative size.")
     return sizes

@@ -14,21 +14,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from contract.api.executor import execute
 from contract.api.explicit_axes import with_auto_axes
 from contract.api.intake import Accepted, accept
 from contract.backends.target import Target, current_target
-from contract.execution.contraction import Operands
+from contract.execution.contraction import Operands, Packed
 from contract.execution.operations import Operations
 from contract.execution.sweeps.decode import has_winner, ranks
+from contract.execution.sweeps.sample import has_draws
 from contract.execution.sweeps.traceback import check_labels
 from contract.ir.program import Labels
 from contract.planning.schedule import Schedule
 from contract.planning.signature import Signature
 from contract.primitives import concatenate
-from semiring.algebra import specialise
+from semiring.algebra import Algebra, specialise
 from semiring.builtins import LOG
+from semiring.counts import log_counting
 from semiring.definition import Semiring
 from semiring.elements import Parts
 
@@ -143,14 +146,31 @@ def sample_job(draws: tuple[int, ...]) -> Job:
         if schedule.is_empty:
             return _no_indices(schedule, shape)
         check_labels(schedule.contraction)
-        if schedule.contraction.algebra.is_plus_times:
-            algebra, _ = specialise(LOG, schedule.contraction.algebra.dtypes)
-            operands = jax.tree.map(lambda x: jnp.log(x.astype(algebra.dtypes[0])), operands)
+        if (algebra := _with_logits(schedule.contraction.algebra)) is not None:
+            operands = _logarithms(operands, algebra.dtypes[-1])
             runner = runner.converted(algebra)
         value, indices = runner.sample(operands, captured, key, draws)
-        return _per_label(schedule, indices, jnp.isfinite(value), shape)
+        return _per_label(schedule, indices, has_draws(value), shape)
 
     return job
+
+
+def _with_logits(own: Algebra) -> Algebra | None:
+    """The algebra in which to draw, unless that is `own`. Its last part is the log of own's."""
+    if own.is_plus_times:
+        return specialise(LOG, own.dtypes)[0]
+    return own.base and log_counting(own.base, np.dtype(jnp.result_type(float)))
+
+
+def _logarithms(operands: Operands, dtype: np.dtype) -> Operands:
+    def converted(parts: Parts) -> Parts:
+        # In `counting` a NaN has the count 0, and must still leave its outputs with no draw.
+        logits = jnp.log(parts[-1].astype(dtype))
+        return *parts[:-1], jnp.where(parts[0] == parts[0], logits, np.nan)
+
+    if isinstance(operands, Packed):
+        return Packed(converted(operands.flat))
+    return list(map(converted, operands))
 
 
 def _per_label(schedule: Schedule, indices: Any, exists: Any, shape: tuple[int, ...]) -> list[Any]:

@@ -56,7 +56,7 @@ class Conditioned:
 
     def sample(self, operands: Operands, *arguments: Any) -> tuple[Any, Any]:
         value, draws = self.runner.sample(self._operands(operands), *arguments)
-        return self._output((value,))[0], self._output((draws,), (-1,))[0]
+        return self._output(value[-1:], (-np.inf,)), self._output((draws,), (-1,))[0]
 
     def marginals(
         self, operands: Operands, captured: Parts = (), *of: Sequence[Labels]

@@ -16,7 +16,7 @@ from contract.execution.sparse.actions import Action, captured_by
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.steps import SparseStep
 from contract.execution.sweeps import decode as decoding
-from contract.execution.sweeps.sample import draw_terms, located, terms_at_once
+from contract.execution.sweeps.sample import draw_terms, has_draws, located, terms_at_once
 from contract.execution.sweeps.traceback import check_indexable
 from contract.ir.indices import Index, digits
 from contract.operands.adjacency import Pattern
@@ -67,8 +67,9 @@ def sample(
     operands, captured = lax.stop_gradient((contraction.unpacked(operands), captured))
     (actions, made), (patterns, own) = contraction.forward, contraction.patterns(captured)
     values = actions.run(made[-1:], operands, lambda action, xs: action.run(xs, patterns, own))
-    (value,), algebra = values[made[-1]], contraction.algebra
-    check_indexable(max(x.size for (x,) in values.values()))
+    total, algebra = values[made[-1]], contraction.algebra
+    value = total[0]
+    check_indexable(max(parts[0].size for parts in values.values()))
     walkers = jnp.tile(jnp.arange(value.size, dtype=np.int32), math.prod(shape))
     walkers = vary_alike([walkers, value, key])[0]
     known = digits(contraction.output, contraction.sizes, walkers)
@@ -76,15 +77,17 @@ def sample(
     for number, action in reversed(list(enumerate(actions.actions))):
 
         def draw(factors: Any, depth: Any, usual: int, number: int = number) -> Any:
-            def logits(index: Any) -> tuple[Any, Any]:
+            def elements(index: Any) -> tuple[Parts, Any]:
                 (a, *others), is_present = factors(index[:, None])
-                terms = algebra.mul((a,), (others[0],), own)[0] if others else a
-                return jnp.broadcast_to(terms, (len(index), len(walkers))), is_present
+                terms = algebra.mul(a, others[0], own) if others else a
+                full = len(index), len(walkers)
+                return tuple(jnp.broadcast_to(x, full) for x in terms), is_present
 
             width = terms_at_once(np.array([usual]), len(walkers), spare_bytes)
-            return draw_terms(jax.random.fold_in(key, number), logits, depth, width, walkers, value)
+            own_key = jax.random.fold_in(key, number)
+            return draw_terms(own_key, elements, depth, width, walkers, algebra.zero)
 
-        inputs = [values[i][0] for i in action.sources]
+        inputs = [values[i] for i in action.sources]
         if not len(walkers):
             known = dict.fromkeys(contraction.summed, walkers)
         elif isinstance(work := action.work, Contraction):
@@ -92,9 +95,8 @@ def sample(
         elif isinstance(work, SparseStep) and work.sums_column:
             known |= _draw_edges(work, patterns[action.sources[0]], inputs, known, draw)
     known = {label: x.reshape(*shape, *value.shape) for label, x in known.items()}
-    return value, _stacked(
-        contraction, known, jnp.broadcast_to(jnp.isfinite(value), shape + value.shape)
-    )
+    exists = jnp.broadcast_to(has_draws(total), shape + value.shape)
+    return total, _stacked(contraction, known, exists)
 
 
 def _stacked(contraction: Contraction, known: _Known, exists: Any) -> Any:
@@ -110,8 +112,12 @@ def _draw_dense(work: Contraction, inputs: list[Any], known: _Known, draw: _Draw
     check_indexable(depth := writer.builder.extent(terms.summed))
 
     def factors(index: Any) -> tuple[list[Any], Any]:
-        places, is_present = located(terms.inputs, known | digits(terms.summed, sizes, index))
-        return [x.ravel().at[at].get(mode="clip") for x, at in zip(inputs, places)], is_present
+        views = terms.inputs[:: len(inputs[0])]
+        places, is_present = located(views, known | digits(terms.summed, sizes, index))
+        pairs = zip(inputs, places)
+        return [
+            tuple(x.ravel().at[at].get(mode="clip") for x in xs) for xs, at in pairs
+        ], is_present
 
     drawn = draw(factors, depth, depth)
     values = known | digits(terms.summed, sizes, drawn)
@@ -133,8 +139,8 @@ def _draw_edges(
     def factors(index: Any) -> tuple[list[Any], Any]:
         values = {**known, **along(index)}
         found = [
-            x.at[tuple(values.get(k, 0) for k in labels)].get(mode="clip")
-            for x, labels in zip(inputs, (listed.stored, work.dense or ()))
+            tuple(x.at[tuple(values.get(k, 0) for k in labels)].get(mode="clip") for x in parts)
+            for parts, labels in zip(inputs, (listed.stored, work.dense or ()))
         ]
         return found[:: 1 if work.is_first else -1], index < stop - first
 

@@ -1,4 +1,8 @@
-"""Exact samples in the log semiring, by forward filtering and backward sampling."""
+"""Exact samples, by forward filtering and backward sampling.
+
+The last part of an element is a logit, and in log there is no other. In `log_counting` a *level*
+comes before it, and only the terms at the best level are drawn.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.execution.contraction import Contraction, Operands, StepBuilder
+from contract.execution.contraction import Contraction, Operands, StepBuilder, Views
 from contract.execution.steps import Step
 from contract.execution.sweeps.traceback import (
     Traceback,
@@ -46,17 +50,17 @@ def sample(
     key: Any,
     shape: tuple[int, ...],
     spare_bytes: float,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Parts, jax.Array]:
     """The value, and draws with the axes (`contraction.summed`, *shape, *output).
 
-    The draws are -1 where the value is not finite, since the terms then have no distribution.
+    The draws are -1 unless the value `has_draws`.
     """
     algebra, traceback = contraction.algebra, Traceback(contraction)
     operands, captured = lax.stop_gradient((operands, captured))
     value, entries, views, builder = _forward(contraction, operands, captured)
     steps = [contraction.steps[i] for i in traceback.positions]
     terms = [solved(builder, [views[i] for i in step.sources], *step[2:]) for step in steps]
-    walkers = jnp.tile(jnp.arange(value.size, dtype=INDEX), math.prod(shape))
+    walkers = jnp.tile(jnp.arange(value[0].size, dtype=INDEX), math.prod(shape))
     choices = jnp.pad(walkers[None], ((0, len(steps)), (0, 0)))
     depths = np.array([builder.extent(own.summed) for own in terms], INDEX)
     width = terms_at_once(depths, walkers.size, spare_bytes)
@@ -64,12 +68,12 @@ def sample(
     def draw(choices: Any, step_key: Any, depth: Any, is_pair: Any, locate: _Locate) -> Any:
         """Each walker's draw among a step's terms."""
 
-        def logits(index: Any) -> tuple[Any, Any]:
+        def elements(index: Any) -> tuple[Parts, Any]:
             places, is_present = locate(index)
-            a, b = entries[places[0]], entries[places[-1]]
-            return jnp.where(is_pair, algebra.mul((a,), (b,), captured)[0], a), is_present
+            a, b = (tuple(x[at] for x in entries) for at in (places[0], places[-1]))
+            return _where(is_pair, algebra.mul(a, b, captured), a), is_present
 
-        return draw_terms(step_key, logits, depth, width, choices[0], value)
+        return draw_terms(step_key, elements, depth, width, choices[0], algebra.zero)
 
     def back(choices: Any, step: Any) -> tuple[Any, None]:
         row, step_key, depth, is_pair, sides = step
@@ -105,7 +109,7 @@ def sample(
     if steps and walkers.size:
         rows, keys = np.arange(1, len(choices), dtype=INDEX), jax.random.split(key, len(steps))
         is_pair = np.array([len(step.sources) == 2 for step in steps])
-        choices = vary_alike([choices, value, keys])[0]
+        choices = vary_alike([choices, *value, keys])[0]
         is_stencil = [not contraction.layouts.keys().isdisjoint(step.sources) for step in steps]
         for flag, run in itertools.groupby(range(len(steps)), is_stencil.__getitem__):
             if flag:
@@ -118,34 +122,44 @@ def sample(
             each = rows[part], keys[part], depths[part], is_pair[part], sides
             choices, _ = lax.scan(back, choices, each)
     labels = contraction.summed
-    draws = traceback.assignment(choices, labels).reshape(len(labels), *shape, *value.shape)
-    return value, jnp.where(jnp.isfinite(value), draws, -1)
+    draws = traceback.assignment(choices, labels).reshape(len(labels), *shape, *value[0].shape)
+    return value, jnp.where(has_draws(value), draws, -1)
+
+
+def has_draws(value: Parts) -> Any:
+    """True where the terms behind a value have a distribution."""
+    return jnp.isfinite(value[-1])
 
 
 def _forward(
     contraction: Contraction, operands: Operands, captured: Parts
-) -> tuple[jax.Array, jax.Array, list[View], ProgramBuilder]:
-    """The value, and one flat array that holds the operands and every other step's result."""
+) -> tuple[Parts, Parts, list[View], ProgramBuilder]:
+    """The value, and for each part a flat array with the operands and the other steps' results.
+
+    The views are those of one part, and say where each value lies in any of the arrays.
+    """
     algebra, steps = contraction.algebra, contraction.steps
     writer = StepBuilder(contraction, operands)
-    builder, (dtype,) = writer.builder, algebra.dtypes
-    stored = [builder.behind(view) for (view,) in writer.values]
-    views = builder.packed([*(x.labels for x in stored), *(x.kept for x in steps[:-1])], dtype)
+    builder, count = writer.builder, len(algebra.dtypes)
+    behind = [builder.behind(views[0]) for views in writer.values]
+    axes = [*(x.labels for x in behind), *(x.kept for x in steps[:-1])]
+    values = list(zip(*(builder.packed(axes, dtype) for dtype in algebra.dtypes)))
     check_indexable(builder.buffers[-1].shape[0])
-    views.append(builder.array(contraction.output, dtype))
+    values.append(tuple([builder.array(contraction.output, dtype) for dtype in algebra.dtypes]))
 
-    def write(sources: list[View], result: View, summed: Labels) -> None:
-        inputs, summed, _ = writer.terms([(x,) for x in sources], result.labels, summed)
+    def write(sources: list[Views], result: Views, summed: Labels) -> None:
+        inputs, summed, _ = writer.terms(sources, result[0].labels, summed)
         reducer = reducer_for(algebra, len(sources), bool(summed))
-        builder.folds.append(Fold(reducer, inputs, (result,), summed))
+        builder.folds.append(Fold(reducer, inputs, result, summed))
 
-    for i, (operand,) in enumerate(writer.values):
-        write([stored[i]], views[i], ())
-        views[i] = views[i].through(operand.coordinates) if operand.coordinates else views[i]
-    for step, view in zip(steps, views[len(stored) :]):
-        write([views[i] for i in step.sources], view, step.summed)
-    value, entries = writer.run([views[-1], views[0]], captured)
-    return value, entries, views, builder
+    for i, (operand, stored) in enumerate(zip(writer.values, behind)):
+        write([tuple([View(x.buffer, x.dtype, *stored[2:]) for x in operand])], values[i], ())
+        if coordinates := operand[0].coordinates:
+            values[i] = tuple([view.through(coordinates) for view in values[i]])
+    for step, views in zip(steps, values[len(behind) :]):
+        write([values[i] for i in step.sources], views, step.summed)
+    found = writer.run([*values[-1], *values[0]], captured)
+    return tuple(found[:count]), tuple(found[count:]), [views[0] for views in values], builder
 
 
 def located(views: Sequence[View], values: Mapping[int, Any]) -> tuple[list[Any], Any]:
@@ -158,32 +172,34 @@ def located(views: Sequence[View], values: Mapping[int, Any]) -> tuple[list[Any]
 
 def draw_terms(
     key: Any,
-    logits: Callable[[Any], tuple[Any, Any]],
+    elements: Callable[[Any], tuple[Parts, Any]],
     depth: Any,
     width: int,
     walkers: Any,
-    value: Any,
+    zero: Parts,
 ) -> Any:
-    """Each walker's draw among `depth` terms of the type of `value`, which go `width` at a time.
+    """Each walker's draw among `depth` terms, which go `width` at a time.
 
-    `logits` gives the terms at some indices as [index, walker], and whether they are present.
+    `elements` gives the terms at some indices as [index, walker], and whether they are present.
     """
 
     def more(i: Any, state: Parts) -> Parts:
         index = i * width + jnp.arange(width, dtype=INDEX)
         inside, between = jax.random.split(jax.random.fold_in(key, i))
-        terms, is_present = logits(jnp.minimum(index, depth - 1))
-        counts = (index < depth)[:, None] & (terms == terms) & is_present
-        peak, mass, drawn = _draw(jnp.where(counts, terms, -np.inf), index, inside)
+        terms, is_present = elements(jnp.minimum(index, depth - 1))
+        counts = (index < depth)[:, None] & (terms[-1] == terms[-1]) & is_present
+        *levels, logits = _where(counts, terms, zero)
+        best = [x.min(0) if minimises(zero) else x.max(0) for x in levels]
+        logits = jnp.where(levels[0] == best[0], logits, -np.inf) if levels else logits
+        peak, mass, drawn = _draw(logits, index, inside)
 
         def score() -> Any:
             return jnp.log(mass) + gumbel(between, mass.shape, mass.dtype)
 
-        return race(state, (peak, lax.cond(depth > width, score, lambda: mass), drawn))
+        return race(zero, state, (*best, peak, lax.cond(depth > width, score, lambda: mass), drawn))
 
-    zeros = jnp.zeros_like(walkers, value.dtype)
-    state = zeros - np.inf, zeros, jnp.zeros_like(walkers)
-    return lax.fori_loop(INDEX.type(0), (depth - 1) // width + 1, more, state)[2]
+    state = tuple(jnp.full_like(walkers, x, x.dtype) for x in no_draw(zero))
+    return lax.fori_loop(INDEX.type(0), (depth - 1) // width + 1, more, state)[-1]
 
 
 def terms_at_once(depths: np.ndarray, walkers: int, spare_bytes: float) -> int:
@@ -205,15 +221,31 @@ def _draw(logits: Any, index: Any, key: Any) -> Parts:
     return peak, edges[-1], drawn
 
 
-def race(a: Parts, b: Parts) -> Parts:
-    """The better of two groups of terms, each as a peak, a score and what was drawn from it.
+def minimises(zero: Parts) -> bool:
+    """True if the least level is the best. That of zero is the worst."""
+    return bool(zero[0] > 0)
+
+
+def no_draw(zero: Parts) -> Parts:
+    """What `race` takes for a group with no terms."""
+    return *zero, zero[-1].dtype.type(0), INDEX.type(0)
+
+
+def race(zero: Parts, a: Parts, b: Parts) -> Parts:
+    """The better of two groups of terms, each as its level if any, a peak, a score and its draw.
 
     Peak plus score is the group's log mass plus `gumbel` noise, so it wins in proportion to its
     mass, and no running sum can lose digits. The two stay apart since a large peak would round the
     score away. A peak of NaN or +inf wins.
     """
-    wins = ((b[0] - a[0]) + (b[1] - a[1]) > 0) | (b[0] != b[0])
-    return tuple(jnp.where(wins, y, x) for x, y in zip(a, b))
+    wins = ((b[-3] - a[-3]) + (b[-2] - a[-2]) > 0) | (b[-3] != b[-3])
+    if len(zero) > 1:
+        wins = jnp.where(a[0] == b[0], wins, b[0] < a[0] if minimises(zero) else b[0] > a[0])
+    return _where(wins, b, a)
+
+
+def _where(flags: Any, a: Parts, b: Parts) -> Parts:
+    return tuple(jnp.where(flags, x, y) for x, y in zip(a, b))
 
 
 def gumbel(key: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:

@@ -124,7 +124,7 @@ def sample_in_blocks(
     key: Any,
     shape: tuple[int, ...],
     spare_bytes: float,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Parts, jax.Array]:
     """As `sweeps.sample`."""
     if not tile:
         return _sample(contraction, operands, captured, key, shape, spare_bytes)
@@ -133,19 +133,20 @@ def sample_in_blocks(
         inside, between = jax.random.split(
             functools.reduce(jax.random.fold_in, starts.values(), key)
         )
-        part, draws = _sample(block, own, captured, inside, shape, spare_bytes)
-        noise = sampling.gumbel(between, draws.shape[1:], part.dtype)
-        return jnp.broadcast_to(part, noise.shape), noise, _placed(block, draws, starts), part
+        value, draws = _sample(block, own, captured, inside, shape, spare_bytes)
+        noise = sampling.gumbel(between, draws.shape[1:], value[-1].dtype)
+        peak = (jnp.broadcast_to(part, noise.shape) for part in value)
+        return *value, *peak, noise, _placed(block, draws, starts)
 
     def merge(old: Parts, new: Parts) -> Parts:
-        return *sampling.race(old[:3], new[:3]), jnp.logaddexp(old[3], new[3])
+        return *add(old[:parts], new[:parts]), *sampling.race(zero, old[parts:], new[parts:])
 
-    zero = contraction.algebra.zero[0]
-    empty = [(shape, zero), (shape, zero.dtype.type(0)), ((len(contraction.summed), *shape), _NONE)]
-    *_, draws, value = _over_blocks(
-        contraction, tile, operands, captured, [*empty, ((), zero)], leaf, merge, key=key
-    )
-    return value, jnp.where(jnp.isfinite(value), draws, -1)
+    zero, add = contraction.algebra.zero, contraction.operations(captured).add
+    parts, scores = len(zero), sampling.no_draw(zero)[:-1]
+    empty = [*(((), x) for x in zero), *((shape, x) for x in scores)]
+    empty.append(((len(contraction.summed), *shape), _NONE))
+    found = _over_blocks(contraction, tile, operands, captured, empty, leaf, merge, key=key)
+    return found[:parts], jnp.where(sampling.has_draws(found[:parts]), found[-1], -1)
 
 
 def marginals_in_blocks(

@@ -110,7 +110,7 @@ class TiledContraction:
 
     def sample(
         self, operands: Operands, captured: Parts, key: Any, shape: tuple[int, ...]
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[Parts, jax.Array]:
         self._check_outright()
         choice = self._choose(functools.partial(footprint.of_sample, draws=math.prod(shape)))
         tile, spare = self._checked("sample", choice), self._room - choice.bytes

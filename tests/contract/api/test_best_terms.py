@@ -10,10 +10,10 @@ import reference
 from enumeration import network
 
 import contract
-from semiring import top_k
+from semiring import counting, top_k
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
-INF = np.inf
+INF, KEY = np.inf, jax.random.key(0)
 
 
 def check_ranked(name, terms, values, indices):
@@ -106,3 +106,55 @@ def test_the_best_states_of_a_real_spin_glass(data, answers, x64):
     np.testing.assert_allclose(scores, values, rtol=1e-12)
     assert scores[0] == pytest.approx(answers["models"]["chimera128_001"]["ln_max"], rel=1e-9)
     assert np.unique(states, axis=1).shape[1] == 4
+
+
+def check_uniform(is_optimal, draws):
+    """The draws, with a row for each axis, fall evenly on the optimal terms and on no other."""
+    seen = np.zeros(is_optimal.shape)
+    np.add.at(seen, tuple(np.asarray(draws)), 1)
+    expected = seen.sum() * is_optimal / is_optimal.sum()
+    assert is_optimal.sum() > 1 and (abs(seen - expected) <= 4.5 * np.sqrt(expected)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape", "options"),
+    [
+        ("max_plus", "float32", {}, {}),
+        slow("min_plus", "int32", {"labels": 7, "operands": 12}, {"given": {1: 0}}),
+        slow("max_times", "float32", {}, {"tile": {0: 1, 1: 1, 3: 1}}),
+    ],
+)
+def test_draws_in_counting_are_uniform_among_the_optima(name, dtype, shape, options):
+    net = network(6, name, zeros=0, **shape)
+    net = net._replace(tables=[np.minimum(abs(x), 1 + (i == 1)) for i, x in enumerate(net.tables)])
+    arguments = net.arguments([x.astype(dtype) for x in net.tables])
+    draws = contract.sample(KEY, *arguments, semiring=counting(name), shape=4000, **options)
+    terms = net.terms(options.get("given"))
+    check_uniform(
+        terms == net.onto([], options.get("given")), [draws[k] for k in range(terms.ndim)]
+    )
+
+
+@pytest.mark.slow
+def test_draws_stay_uniform_where_counts_saturate(kernels_or_plain):
+    # Index 0 has 2**40 optimal terms and index 1 has three times as many. Index 2 is worse.
+    many = np.zeros(3, np.int32), np.int32([2**20, 3 * 2**20, 2**30])
+    more = np.int32([0, 0, -1]), np.int32([2**20, 2**20, 2**30])
+    drawn = contract.sample(KEY, "i,i->", many, more, semiring=counting("max_plus"), shape=4000)
+    assert set(drawn["i"].tolist()) == {0, 1}
+    assert abs(drawn["i"].mean() - 0.75) < 0.03
+
+
+@pytest.mark.slow
+def test_draws_among_optima_of_long_labels_bands_and_sparse_matrices():
+    u = (np.arange(600) % 200 == 199).astype(np.float32)
+    ask = partial(contract.sample, KEY, semiring=counting("max_plus"), shape=3000)
+    rows = np.stack([u, np.full(600, -INF), np.where(u, np.nan, 0), np.where(u, INF, 0)])
+    drawn = ask("ij->i", rows)["j"]
+    check_uniform(u == 1, [drawn[:, 0]]), check_uniform(u == 1, [drawn[:, 3]])
+    assert (drawn[:, 1:3] == -1).all()
+    band, v = contract.banded(np.zeros((2, 5), np.float32), (0, 2)), np.float32([0, 1, 1, 1, 0])
+    dense = np.asarray(band.todense(-INF))
+    for a in band, contract.sparse(np.zeros(8, np.float32), *np.nonzero(dense == 0), (5, 5)):
+        drawn = ask("ij,j->", a, v)
+        check_uniform(dense + v == 1, [drawn["i"], drawn["j"]])
