@@ -120,7 +120,7 @@ def _forward(
         return jnp.stack(parts) if ranks(contraction) else parts[0]
 
     final = joined(found[k : 2 * k]) if last in winners else None
-    flat = found[-1] if earlier else None
+    flat: Any = found[-1] if earlier else None
     for i, terms in renumbered.items():
         start, size = winners[i][0].offset, contraction.extent(steps[i].kept)
         if i == last:
