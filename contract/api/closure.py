@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from contract.algorithms.closure import rows
-from contract.algorithms.closure.acyclic import stages_of
+from contract.algorithms.closure.acyclic import Acyclic
 from contract.algorithms.closure.elimination import Elimination
 from contract.algorithms.closure.methods import Method, search_is_faster, stages_are_faster
+from contract.algorithms.closure.stages import stages_of
 from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
 from contract.api.explicit_axes import batch_cuts, sharding_of, with_batch_cut
@@ -139,7 +140,11 @@ def _structure(graph: Graph, method: Method) -> Any:
     """The indices of a sparse graph, in the form that the method takes."""
     if graph.entries is None or method is Method.ELIMINATION:
         return graph.edges()
-    return graph.entries.by_row if method is Method.SEARCH else stages_of(graph.entries.pattern)
+    if method is Method.SEARCH:
+        return graph.entries.by_row
+    stages = stages_of(graph.entries.pattern)
+    assert stages is not None
+    return Acyclic(stages, graph.entries.pattern)
 
 
 def _closure(
@@ -157,16 +162,12 @@ def _closure(
         chosen = jnp.arange(n, dtype=np.int32) if sources is None else sources.ravel()
         if method is Method.SEARCH:
             found = rows.by_search(routine, x[0], captured, structure, chosen, routes)
-        elif method is Method.TOPOLOGICAL:
-            found = rows.in_topological_order(routine, x, captured, structure, chosen, n)
         else:
-            if structure:
-                x = structure.matrix(
-                    kleene.admit(x), kleene.operations(captured, routine.target), shape
-                )
-            found = rows.by_elimination(
-                routine, x, captured, None if sources is None else chosen, routes
-            )
+            some = None if sources is None else chosen
+            if structure is None:
+                found = rows.by_elimination(routine, x, captured, some, routes)
+            else:
+                found = rows.by_edges(routine, x, captured, structure, some, routes)
         found, parts = tuple(y.reshape(result) for y in found), len(algebra.dtypes)
         return algebra.result(found[:parts]), *found[parts:]
 

@@ -11,7 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from contract.algorithms.closure import spread
+import numpy as np
+
+from contract.algorithms.closure import spoiling, spread
 from contract.algorithms.closure.blocked import COLUMNS, ROWS, LocalMatrix, eliminate, padded
 from contract.algorithms.closure.elimination import Elimination
 from contract.api.graph import Graph
@@ -95,18 +97,24 @@ def _closure(
 
     def on_device(x: Parts, others: tuple[Parts, Edges | None]) -> Parts:
         captured, edges = others
-        operations = kleene.operations(captured, routine.target)
+        operations, x = kleene.operations(captured, routine.target), kleene.admit(x)
         if edges:
             own = tuple(size // devices for devices in grid.counts)
-            x = edges.matrix(x, operations, own, tuple(map(grid.origin, (ROWS, COLUMNS))))
+            weights, corner = x, tuple(map(grid.origin, (ROWS, COLUMNS)))
+            flags = spoiling.is_outside(algebra, weights)
+            x = edges.matrix(spoiling.without(flags, algebra, x), operations, own, corner)
 
         def close(block: Parts) -> Parts:
             flat = tuple(part.reshape(-1, width, width) for part in block)
             return tuple(part.reshape(block[0].shape) for part in routine.close(flat, captured))
 
         # Each block comes to differ from the others, even in a graph with no edges.
-        x = grid.varying(kleene.admit(x))
+        x = grid.varying(x)
         closed = eliminate(operations, x, grid, width, count, close)
+        if edges:
+            rows, columns = (at + np.arange(k, dtype=np.int32) for at, k in zip(corner, own))
+            arguments = weights, edges.by_row, rows, flags, routine.target, columns
+            closed = spoiling.spoilt_along_edges(algebra, closed, *arguments)
         if not grid.routes:
             return closed
         guesses = spread.guessed_predecessors(operations, closed[0], x[0], grid, width, count)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from contract.algorithms.closure.acyclic import stages_of
 from contract.algorithms.closure.elimination import Elimination
 from contract.algorithms.closure.kleene import with_star
+from contract.algorithms.closure.stages import stages_of
 from contract.api import scipy_sparse
 from contract.api.executor import execute
 from contract.api.guards import check_products

@@ -10,19 +10,16 @@ import numpy as np
 
 from contract.execution.operations import Operations
 from contract.execution.segments import ranks_in_segments, running_sums, shifts_for
-from contract.operands.adjacency import Pattern
+from contract.operands.adjacency import Adjacency, Pattern
 from semiring.elements import Parts
 
 
 class Edges(NamedTuple):
     """The places of a list of weights, sorted so that parallel edges form a segment."""
 
-    order: Any
-    """The positions of the weights in that order."""
-    starts: Any
+    by_row: Adjacency
+    rows: Any
     """The row of the last edge of each segment, and -1 for the others and for padding."""
-    ends: Any
-    """The column of each edge."""
     ranks: Any
     """Each edge's position in its segment."""
     shifts: Any
@@ -36,9 +33,9 @@ class Edges(NamedTuple):
         is_edge, positions = rows < pattern.shape[0], xp.arange(len(rows), dtype=np.int32)
         is_first = (rows != xp.roll(rows, 1)) | (columns != xp.roll(columns, 1))
         is_first |= (positions == 0) | ~is_edge
-        starts = xp.where(xp.roll(is_first, -1) & is_edge, rows, -1)
+        lasts = xp.where(xp.roll(is_first, -1) & is_edge, rows, -1)
         ranks = ranks_in_segments(is_first)
-        return Edges(order, starts, columns, ranks, shifts_for(ranks))
+        return Edges(pattern.by_row, lasts, ranks, shifts_for(ranks))
 
     def matrix(
         self,
@@ -48,9 +45,9 @@ class Edges(NamedTuple):
         corner: tuple[Any, ...] = (0, 0),
     ) -> Parts:
         """The block of each matrix that has this shape and this first row and column."""
-        weights = tuple(jnp.moveaxis(part, -1, 0)[self.order] for part in weights)
+        weights = tuple(jnp.moveaxis(part, -1, 0)[self.by_row.order] for part in weights)
         weights = running_sums(operations, weights, self.ranks, self.shifts)
-        at = ..., self.starts - corner[0], self.ends - corner[1]
+        at = ..., self.rows - corner[0], self.by_row.others - corner[1]
         return tuple(
             jnp.full(part.shape[1:] + shape[-2:], zero)
             .at[at]

@@ -1,8 +1,13 @@
-"""Rows of the closure of an acyclic graph, in any semiring, by sums in topological order."""
+"""Rows of the closure of an acyclic graph, in any semiring, by sums in topological order.
+
+Weights are [edge, item], and the rows `x` are [vertex, item, source].
+"""
 
 from __future__ import annotations
 
-import weakref
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,99 +15,111 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from contract.algorithms.closure.stages import Stages
 from contract.execution.operations import Operations
-from contract.execution.segments import ranks_in_segments, running_sums, shifts_for
-from contract.operands.adjacency import Pattern
+from contract.execution.segments import running_sums
+from contract.ir.edge_fold import EdgeFold, Side
+from contract.operands.adjacency import Adjacency, Pattern
+from contract.primitives.edge_fold import run_edge_fold
+from contract.primitives.rules import standard_promotion
 from semiring.elements import Parts
 
-_WIDEST = 4096
-"""The most edges in a stage. Wider ones would leave the cache."""
 
+class Acyclic(NamedTuple):
+    """A graph with no cycle."""
 
-class Stages(NamedTuple):
-    """The edges in rows of equal width, each of which needs only the sums of those before it.
+    stages: Stages
+    pattern: Pattern
 
-    The edges into one vertex form a segment of a row. Rows are filled up with segments of one edge
-    that write nowhere.
-    """
-
-    order: Any
-    """The position of each edge among the weights."""
-    sources: Any
-    targets: Any
-    """The target of the last edge of each segment, and n for the others."""
-    ranks: Any
-    shifts: Any
+    @property
+    def by_row(self) -> Adjacency:
+        return self.pattern.by_row
 
     def rows(self, operations: Operations, weights: Parts, x: Parts) -> Parts:
-        """`x` times the closure. The weights are [edge, item], and `x` is [vertex, item, row]."""
-
-        def stage(x: Parts, own: Any) -> tuple[Parts, None]:
-            weights, sources, targets, ranks = own
-            before = tuple(part.at[sources].get(mode="promise_in_bounds") for part in x)
-            terms = operations.contract([(before, (0, 1, 2)), (weights, (0, 1))], (0, 1, 2))
-            sums = running_sums(operations, terms, ranks, self.shifts)
-            new = operations.add(tuple(part.at[targets].get(mode="clip") for part in x), sums)
-            # Targets that are dropped are made distinct, which keeps the derivative a scatter.
-            at = targets + jnp.where(
-                targets < len(x[0]), 0, jnp.arange(len(targets), dtype=np.int32)
-            )
-            news = (y.at[at].set(z, mode="drop", unique_indices=True) for y, z in zip(x, new))
-            return tuple(news), None
-
-        if not self.order.size:
+        """`x` times the closure, where `x` holds one at each source and zero elsewhere."""
+        if not self.stages.order.size:
             return x
-        staged = tuple(part[self.order] for part in weights)
-        return lax.scan(stage, x, (staged, self.sources, self.targets, self.ranks))[0]
+        return _sums(replace(operations, captured=()), *self, x, weights, operations.captured)
 
 
-_known: dict[int, Stages | None] = {}
-"""The stages of each pattern that is still alive, by the identity of its rows."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sums(
+    operations: Operations, stages: Stages, _: Pattern, x: Parts, weights: Parts, captured: Parts
+) -> Parts:
+    operations, n = replace(operations, captured=captured), len(x[0])
+
+    def stage(x: Parts, own: Any) -> tuple[Parts, None]:
+        weights, sources, targets, ranks = own
+        before = tuple(part.at[sources].get(mode="clip") for part in x)
+        terms = operations.contract([(before, (0, 1, 2)), (weights, (0, 1))], (0, 1, 2))
+        sums = running_sums(operations, terms, ranks, stages.shifts)
+        new = operations.add(tuple(part.at[targets].get(mode="clip") for part in x), sums)
+        # Only the last edge of a segment writes. The others are dropped at distinct places.
+        is_last = (jnp.roll(ranks, -1) == 0) & (targets < n)
+        at = jnp.where(is_last, targets, n + jnp.arange(len(targets), dtype=np.int32))
+        news = (y.at[at].set(z, mode="drop", unique_indices=True) for y, z in zip(x, new))
+        return tuple(news), None
+
+    staged = tuple(part[stages.order] for part in weights)
+    return lax.scan(stage, x, (staged, stages.sources, stages.targets, stages.ranks))[0]
 
 
-def stages_of(pattern: Pattern) -> Stages | None:
-    """None if the graph has a cycle, or if its indices are traced."""
-    if not pattern.is_concrete:
-        return None
-    if (key := id(pattern.rows)) not in _known:
-        _known[key] = _staged(jax.device_get(pattern))
-        weakref.finalize(pattern.rows, _known.pop, key, None)
-    return _known[key]
+@_sums.defjvp
+@standard_promotion()
+def _sums_jvp(operations: Operations, primals: Any, tangents: Any) -> tuple[Parts, Parts]:
+    """Each vertex is a sum over the edges into it, so the tangents solve a linear system.
+
+    The derivative of the loop itself would take time for every vertex in every stage.
+    """
+    (stages, pattern, _, *inputs), x = primals, _sums(operations, *primals)
+    floats = [i for i, part in enumerate(x) if jnp.issubdtype(part.dtype, jnp.inexact)]
+    before = [part.at[pattern.rows].get(mode="clip") for part in x]
+
+    def into_vertices(moving: list[Any], weights: Parts, captured: Parts) -> list[Any]:
+        parts = (dict(enumerate(before)) | dict(zip(floats, moving))).values()
+        found = _over_edges(operations, pattern, [*parts, *weights], captured)
+        return [found[i].reshape(-1, len(x[0])).T.reshape(x[0].shape) for i in floats]
+
+    moving = [before[i] for i in floats]
+    direct = jax.jvp(functools.partial(into_vertices, moving), inputs, list(tangents[3:]))[1]
+    sums, pullback = jax.vjp(lambda moving: into_vertices(moving, *inputs), moving)
+    units = ([jnp.full_like(y, i == j) for j, y in enumerate(sums)] for i in range(len(sums)))
+    slopes = [[slope[stages.order] for slope in pullback(unit)[0]] for unit in units]
+    solved = dict(zip(floats, _linear_sums(stages, slopes, direct)))
+    still = np.zeros(x[0].shape, jax.dtypes.float0)
+    return x, tuple(solved.get(i, still) for i in range(len(x)))
 
 
-def _staged(pattern: Pattern) -> Stages | None:
-    if (levels := _levels(pattern)) is None:
-        return None
-    (n, _), (starts, sources, order) = pattern.shape, pattern.by_column
-    targets = np.repeat(np.arange(n, dtype=np.int32), np.diff(starts))
-    by_level = np.argsort(levels[targets], kind="stable")
-    counts = np.bincount(levels[targets])[1:]
-    # At the mean width of a level, filling up the rows at most doubles the work.
-    width = min(max(1, len(targets) // max(1, len(counts))), _WIDEST)
-    slots = -(-counts // width) * width
-    places = np.arange(len(targets)) + np.repeat(np.cumsum(slots - counts) - slots + counts, counts)
-
-    def laid_out(x: np.ndarray, fill: int) -> np.ndarray:
-        rows = np.full(slots.sum(), fill, np.int32)
-        rows[places] = x[by_level]
-        return rows.reshape(-1, width)
-
-    ends = laid_out(targets, n)
-    is_first = (np.diff(ends, prepend=-1) != 0) | (ends == n)
-    ranks, lasts = ranks_in_segments(is_first), np.where(np.roll(is_first, -1, 1), ends, n)
-    return Stages(laid_out(order, 0), laid_out(sources, 0), lasts, ranks, shifts_for(ranks))
+def _over_edges(
+    operations: Operations, pattern: Pattern, factors: Sequence[Any], captured: Parts
+) -> Parts:
+    """The sums over the edges into each vertex, of factors whose first axis is the edge."""
+    inputs = [(x.reshape(len(x), -1).T, Side.EDGE) for x in factors]
+    shared = captured[: len(operations.algebra.captured)]
+    arrays, sides = zip(*inputs, *((jnp.asarray(x)[None], Side.ITEM) for x in shared))
+    fold = EdgeFold.onto(Side.ROW, operations.reducer(2, True), sides, pattern.shape, 1)
+    return run_edge_fold(fold, pattern.transposed, arrays, operations.target)
 
 
-def _levels(pattern: Pattern) -> np.ndarray | None:
-    """The most edges on a route into each vertex, by Kahn's method, or None if there is a cycle."""
-    waiting = np.diff(pattern.by_column.starts)
-    ready, waiting = np.flatnonzero(waiting == 0).tolist(), waiting.tolist()
-    starts, ends = memoryview(pattern.by_row.starts), memoryview(pattern.by_row.others)
-    levels = [0] * len(waiting)
-    for vertex in ready:  # The list grows, in order of level, as it is read.
-        for end in ends[starts[vertex] : starts[vertex + 1]]:
-            waiting[end] -= 1
-            if not waiting[end]:
-                levels[end] = levels[vertex] + 1
-                ready.append(end)
-    return np.array(levels, np.int64) if len(ready) == len(levels) else None
+def _linear_sums(stages: Stages, slopes: list[list[Any]], terms: list[Any]) -> list[Any]:
+    """The y in which a vertex is its term, plus each edge into it as a slope times its source.
+
+    `slopes[i][j]` leads from part j to part i, and is laid out in stages.
+    """
+
+    def add(into: list[Any], y: list[Any], slopes: Any, sources: Any, targets: Any) -> list[Any]:
+        before = [part.at[sources].get(mode="clip") for part in y]
+        moved = (sum(map(jnp.multiply, row, before)) for row in slopes)
+        return [x.at[targets].add(z.astype(x.dtype), mode="drop") for x, z in zip(into, moved)]
+
+    def solve(each: Any, reverse: bool, _: Any, y: list[Any]) -> list[Any]:
+        return lax.scan(lambda y, own: (add(y, y, *own), None), y, each, reverse=reverse)[0]
+
+    forward = slopes, stages.sources, stages.targets
+    backward = list(zip(*slopes)), stages.targets, stages.sources
+    return lax.custom_linear_solve(
+        lambda y: add(y, [-part for part in y], *forward),
+        terms,
+        functools.partial(solve, forward, False),
+        functools.partial(solve, backward, True),
+    )

@@ -7,22 +7,28 @@ rows, [item, source, vertex], and if asked the predecessors. A source out of ran
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from contract.algorithms.closure.acyclic import Stages
+from contract.algorithms.closure.acyclic import Acyclic
 from contract.algorithms.closure.elimination import Elimination
-from contract.algorithms.closure.kleene import Kleene
 from contract.algorithms.closure.predecessors import along, is_lost, predecessors
 from contract.algorithms.closure.search import Search
+from contract.algorithms.closure.spoiling import (
+    in_order_of_rows,
+    is_outside,
+    spoilt,
+    spoilt_along_edges,
+    without,
+)
+from contract.execution.edges import Edges
 from contract.execution.operations import Operations
 from contract.ir.reducers.selection import INDEX
 from contract.operands.adjacency import Adjacency
 from contract.primitives import data_parallel
+from contract.primitives.rules import in_any_item
 from semiring.elements import Parts, is_float
 
 _SORTED_FOR = 4
@@ -56,76 +62,87 @@ def by_search(
     """From dense matrices, or from the values that `rows` indexes. Its `order` may be None."""
     kleene, algebra, items = routine.kleene, routine.kleene.algebra, len(x)
     n, (zero,) = x.shape[-1] if rows is None else len(rows.starts) - 1, algebra.zero
-    x, indices = (
-        (x.reshape(items, -1), []) if rows is None else _indexed(x, rows, zero, len(sources))
-    )
-    best = jnp.full(items, algebra.one[0])
+    if rows is None:
+        x = x.reshape(items, -1)
+    else:
+        x, rows = _indexed(x, rows, zero, len(sources))
+    best, has_nan = jnp.full(items, algebra.one[0]), None
     if is_float(x.dtype) or not algebra.is_lattice:
-        best = best_weights(kleene.operations(captured, routine.target), x, *indices)
+        operations = kleene.operations(lax.stop_gradient(captured), routine.target)
+        best, has_nan = _best_weights(operations, lax.stop_gradient(x), rows)
     (limit,) = kleene.star((best,), lax.stop_gradient(captured))
     own = (jnp.asarray(value)[None] for value in captured[: len(algebra.captured)])
+    indices = [each[None] for each in rows or () if each is not None]
     search = Search(algebra, n, len(indices), routes, routine.target)
-    found = search(x, limit, jnp.tile(sources, items), *own, *(each[None] for each in indices))
-    distances, *parents = (y.reshape(items, len(sources), n) for y in found[: 1 + routes])
-    (distances,) = _spoilt(kleene, (best[:, None],), (distances,))
+    found = search(x, limit, jnp.tile(sources, items), *own, *indices)
+    found = [y.reshape(items, len(sources), n) for y in found[: 1 + routes]]
     if routes:
-        before = jnp.where(distances == zero, -1, parents[0])
-        return distances, jnp.where(is_lost(algebra, distances), jnp.arange(n, dtype=INDEX), before)
-    return (distances,)
+        distances, before = found[0], jnp.where(found[0] == zero, -1, found[1])
+        found[1] = jnp.where(is_lost(algebra, distances), jnp.arange(n, dtype=INDEX), before)
+    if has_nan is None:
+        return tuple(found)
+    if rows is None:
+        return spoilt(algebra, tuple(found), has_nan[:, None, None])
+    # Whatever the search makes of a NaN, it changes only the distances that lie beyond it.
+    return spoilt_along_edges(algebra, tuple(found), (x,), rows, sources, has_nan, routine.target)
 
 
-def _indexed(values: Any, rows: Adjacency, zero: Any, sources: int) -> tuple[Any, list[Any]]:
+def _indexed(values: Any, rows: Adjacency, zero: Any, sources: int) -> tuple[Any, Adjacency]:
     """The weights and the indices of a search."""
     starts, others, order = rows
     if not len(others):
-        return jnp.full((len(values), 1), zero), [starts, jnp.zeros(1, INDEX)]
-    if order is None:
-        return values, [starts, others]
-    if sources < _SORTED_FOR or values.dtype == bool:
-        return values, [starts, others, order]
-    return along(values, order[None], mode="clip"), [starts, others]
+        return jnp.full((len(values), 1), zero), Adjacency(starts, jnp.zeros(1, INDEX), None)
+    if order is None or sources < _SORTED_FOR or values.dtype == bool:
+        return values, rows
+    return along(values, order[None], mode="clip"), Adjacency(starts, others, None)
 
 
-def best_weights(operations: Operations, x: Any, *indices: Any) -> Any:
-    """The best weight of each item, or NaN if it has one. Padding does not count."""
+def _best_weights(operations: Operations, x: Any, rows: Adjacency | None) -> tuple[Any, Any]:
+    """The best weight of each item, and whether it has a NaN, or None if it has no floats.
+
+    In a sparse graph, neither padding nor NaN counts as the best.
+    """
+    algebra = operations.algebra
 
     def best(x: Any) -> Any:
         return operations.contract([((x,), (0, 1))], (0,))[0]
 
-    def without_padding(x: Any) -> Any:
-        x = along(x, indices[2][None], mode="clip") if indices[2:] else x
-        is_edge = jnp.arange(x.shape[1], dtype=INDEX) < indices[0][-1]
-        return best(jnp.where(is_edge, x, operations.algebra.zero[0]))
+    def carefully() -> tuple[Any, Any]:
+        assert rows is not None
+        own = in_order_of_rows(x, rows, algebra.zero[0])
+        flags = is_outside(algebra, (own,))
+        return best(*without(flags, algebra, (own,))), flags if flags is None else flags.any(1)
 
-    x, operations = (
-        lax.stop_gradient(x),
-        replace(operations, captured=lax.stop_gradient(operations.captured)),
-    )
-    return lax.cond(indices[0][-1] < x.shape[1], without_padding, best, x) if indices else best(x)
+    found = best(x)
+    usual = found, is_outside(algebra, (found,))
+    if rows is None:
+        return usual
+    is_unusual = in_any_item((found != found) | (rows.starts[-1] < x.shape[1]))
+    return lax.cond(is_unusual, carefully, lambda: usual)
 
 
-def in_topological_order(
-    routine: Elimination, x: Parts, captured: Parts, stages: Stages, sources: Any, n: int
+def by_edges(
+    routine: Elimination,
+    x: Parts,
+    captured: Parts,
+    graph: Acyclic | Edges,
+    sources: Any,
+    routes: bool,
 ) -> Parts:
+    """From a sparse graph's weights, in topological order if it is `Acyclic`, or by elimination."""
     kleene, algebra, x = routine.kleene, routine.kleene.algebra, routine.kleene.admit(x)
-    is_source = jnp.arange(n, dtype=INDEX)[:, None, None] == sources
-    is_source = jnp.broadcast_to(is_source, (n, len(x[0]), len(sources)))
-    start = tuple(jnp.where(is_source, *pair) for pair in zip(algebra.one, algebra.zero))
-    operations = kleene.operations(captured, routine.target)
-    axes = (1, 1) if len(x[0]) > 1 else (None, 2)
-    rows = functools.partial(stages.rows, operations)
-    found = data_parallel.map_pieces(rows, (tuple(part.T for part in x), start), axes)
-    used = tuple(part[:, stages.order.ravel()] for part in x)
-    return _spoilt(kleene, used, tuple(jnp.moveaxis(part, 0, -1) for part in found))
-
-
-def _spoilt(kleene: Kleene, weights: Parts, rows: Parts) -> Parts:
-    """The rows, as NaN in each matrix that has a NaN among its weights."""
-    flags = [kleene.algebra.outside(x).any(1) for x in weights if is_float(x.dtype)]
-    if not flags:
-        return rows
-    is_spoilt = jnp.stack(flags).any(0)[:, None, None]
-    return tuple(
-        jnp.where(is_spoilt, np.nan if is_float(x.dtype) else zero, x)
-        for x, zero in zip(rows, kleene.algebra.zero)
-    )
+    flags, operations = is_outside(algebra, x), kleene.operations(captured, routine.target)
+    weights, n = without(flags, algebra, x), len(graph.by_row.starts) - 1
+    chosen = jnp.arange(n, dtype=INDEX) if sources is None else sources
+    if isinstance(graph, Edges):
+        matrices = graph.matrix(weights, operations, (n, n))
+        found = by_elimination(routine, matrices, captured, sources, routes)
+    else:
+        is_source = jnp.arange(n, dtype=INDEX)[:, None, None] == chosen
+        is_source = jnp.broadcast_to(is_source, (n, len(x[0]), len(chosen)))
+        start = tuple(jnp.where(is_source, *pair) for pair in zip(algebra.one, algebra.zero))
+        axes = (1, 1) if len(x[0]) > 1 else (None, 2)
+        rows = functools.partial(graph.rows, operations)
+        found = data_parallel.map_pieces(rows, (tuple(part.T for part in weights), start), axes)
+        found = tuple(jnp.moveaxis(part, 0, -1) for part in found)
+    return spoilt_along_edges(algebra, found, x, graph.by_row, chosen, flags, routine.target)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from graphs import INF, ZEROS, directed, listed, problem, shortest
+from graphs import INF, ZEROS, directed, listed, problem, reachable, shortest
 from jax.experimental.sparse import BCOO, BCSR
 from scipy.sparse.csgraph import breadth_first_order, dijkstra
 
@@ -71,11 +71,37 @@ def test_rounding_does_not_pass_for_a_negative_cycle():
     np.testing.assert_allclose(found[1:], np.cumsum(steps), rtol=1e-5)
 
 
-def test_nan_spoils_its_matrix_unless_it_is_padding(kernels_or_plain):
-    a = sparse([[1, 2, np.nan], [1, np.nan, -INF]], [0, 2, 3], [1, 0, 0], (3, 3))
-    found, before = distances(a, 0, return_predecessors=True)
-    np.testing.assert_array_equal(found, [[0, 1, INF], [np.nan] * 3])
-    assert before.tolist() == [[-1, 0, -1], [0, 1, 2]]
+def test_nan_spreads_only_along_stored_edges(kernels_or_plain):
+    """Vertex 4 lies beyond a NaN and a stored zero. The last edge is padding."""
+    nan, ends = np.nan, ([0, 2, 2, 3, 5], [1, 0, 3, 4, 0])
+    a = sparse([[1, 2, 3, INF, nan], [-1, 2, nan, INF, -INF]], *ends, (5, 5))
+    found, before = distances(a, [0, 2], return_predecessors=True)
+    np.testing.assert_array_equal(found[0], [[0, 1, INF, INF, INF], [2, 3, 0, 3, INF]])
+    np.testing.assert_array_equal(found[1], [[0, -1, INF, INF, INF], [2, 1, 0, nan, nan]])
+    assert before[1, 1].tolist() == [2, 0, -1, 3, 4]
+    assert np.isnan(distances(a.todense(INF)[1], 0)).all()
+
+
+@slow
+@pytest.mark.parametrize("name", ["min_plus", "max_min", "max_times", "log", "plus_times"])
+def test_every_method_has_that_rule_for_nan(name):
+    for seed, is_acyclic in enumerate([False, True]):
+        a, zero = problem(name, seed, 30)[0], ZEROS.get(name, 0)
+        a = np.where(np.tri(30) * is_acyclic, zero, a).astype(np.float32)
+        edges, paths = listed(a, zero), reachable(a != zero)
+        e = np.argsort(paths.sum(0)[edges.rows] * paths.sum(1)[edges.columns])[2]
+        is_spoilt = paths[:, edges.rows[e], None] & paths[edges.columns[e]]
+        expected = np.where(is_spoilt, np.nan, closure(a, semiring=name))
+        values = jnp.asarray(edges.values).at[e].set(-1 if zero == 0 else np.nan)
+
+        def rows(values, sources=tuple(range(30)), edges=edges):
+            return closure(edges.with_values(values), semiring=name, sources=sources)
+
+        for sources in None, np.arange(30):
+            np.testing.assert_allclose(rows(values, sources), expected, 1e-5, 1e-6)
+        _, pullback = jax.vjp(rows, values)
+        slopes = pullback(np.float32(paths))[0]
+        assert np.isfinite(slopes).all() and slopes[e] == 0 and slopes.any()
 
 
 @slow
@@ -229,6 +255,40 @@ def test_an_acyclic_graph_is_summed_with_its_gradient(name, kernels_or_plain):
     np.testing.assert_allclose(found, total[source], rtol=1e-5, atol=1e-7)
     expected = total[source, edges.rows] * total[edges.columns, target]
     np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-7)
+
+
+@slow
+def test_the_gradient_of_a_deep_acyclic_graph_ends_soon():
+    """The derivative of a loop over its levels would take 10^11 steps."""
+    n = 300_000
+    path = sparse(0.0, np.r_[: n - 1, : n - 1], np.r_[1:n, 1:n], (n, n))
+    last = lambda x: closure(path.with_values(x), semiring="log", sources=0)[-1]  # noqa: E731
+    halves = jnp.full(2 * n - 2, np.log(0.5))
+    np.testing.assert_allclose(jax.grad(last)(halves), 0.5, rtol=1e-3)
+
+
+@slow
+@pytest.mark.default_backend
+def test_higher_and_tuple_derivatives_of_an_acyclic_graph():
+    """Its three routes from 0 to 3 have the edges 02, 13 and 14."""
+    diamond = sparse(0.0, [0, 0, 1, 2, 2], [1, 2, 3, 3, 3], (4, 4))
+    routes, x = np.float32([[1, 0, 1, 0, 0], [0, 1, 0, 1, 0], [0, 1, 0, 0, 1]]), jnp.arange(5) / 4
+
+    def total(x):
+        return closure(diamond.with_values(x), semiring="log", sources=[1, 0])[1, 3]
+
+    expected = jax.hessian(lambda x: jax.nn.logsumexp(routes @ x))(x)
+    np.testing.assert_allclose(jax.jit(jax.hessian(total))(x), expected, atol=1e-5)
+
+    def mean(x):
+        pairs = diamond.with_values((x, x**2))
+        return closure(pairs, semiring=semiring.EXPECTATION, sources=0)[1][3]
+
+    expected = jax.grad(lambda x: jax.nn.softmax(routes @ x) @ (routes @ x**2))(x)
+    np.testing.assert_allclose(jax.grad(mean)(x), expected, atol=1e-5)
+    ring = semiring.counting("max_plus")
+    best = lambda x: closure(diamond.with_values(x), semiring=ring, sources=0)[0][3]  # noqa: E731
+    assert jax.grad(best)(4 * x).tolist() == [0, 1, 0, 0, 1]
 
 
 @slow

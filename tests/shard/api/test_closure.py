@@ -55,6 +55,14 @@ def test_sparse_input():
     assert_array_equal(closure(edges, semiring="min_plus", mesh=MESHES["2x4"]()), shortest(a))
 
 
+@pytest.mark.slow
+def test_nan_spreads_only_along_stored_edges():
+    a = contract.sparse([1.0, np.nan, 2.0], [0, 1, 3], [1, 2, 0], (5, 5))
+    expected = shortest(np.nan_to_num(a.todense(INF), nan=0, posinf=INF))
+    expected[[0, 1, 3], 2] = np.nan
+    assert_array_equal(closure(a, semiring="min_plus", mesh=MESHES["2x4"]()), expected)
+
+
 @pytest.mark.parametrize("mesh", ["2x4", "line of 3"])
 def test_repeated_sparse_integers(mesh):
     (edges, a), mesh = multigraph(1, 24), MESHES[mesh]()
