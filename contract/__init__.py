@@ -2,6 +2,7 @@
 
 from contract.api.chain import chain, sample_chain
 from contract.api.closure import closure
+from contract.api.count import count
 from contract.api.eigen import eigen
 from contract.api.einsum import einsum, matmul, plan
 from contract.api.inference import decode, marginals, sample
@@ -27,6 +28,7 @@ __all__ = [
     "banded",
     "chain",
     "closure",
+    "count",
     "decode",
     "eigen",
     "einsum",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,16 +32,25 @@ def modular(p: int) -> Semiring:
         raise TypeError(f"modular: p must be an integer, such as 10**9 + 7, not {p!r}.") from None
     if not 2 <= p < 1 << 31:
         raise ValueError(
-            f"modular: p must be from 2 to 2**31 - 1, not {p}. For more digits, combine several "
-            "primes by the Chinese remainder theorem."
+            f"modular: p must be from 2 to 2**31 - 1, not {p}. For an exact sum of any size, "
+            "use contract.count, which combines residues by the Chinese remainder theorem."
         )
     return _modular(p)
 
 
-@functools.lru_cache(maxsize=256)
-def _modular(p: int) -> Semiring:
-    modulus = np.uint32(p)
-    high, low = map(np.uint32, divmod((_WORD * _WORD - 1) // p, _WORD))
+def constants(p: int) -> np.ndarray:
+    """The modulus, and the two words of its reciprocal."""
+    return np.array([p, *divmod((_WORD * _WORD - 1) // p, _WORD)], np.uint32)
+
+
+def with_constants(own: Any) -> Semiring:
+    """The semiring of residues for a modulus whose `constants` are traced."""
+    # This package's own functions are taken to close over no traced value, and a partial is not.
+    add, mul = map(functools.partial, _operators(*own))
+    return Semiring("modular", add=add, mul=mul, zero=0, one=1, commutative=True)
+
+
+def _operators(modulus: Any, high: Any, low: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
     def reduced(x: Any) -> Any:
         """x mod p for x below 2p. If x is below p, the unsigned x - p wraps to a large value."""
@@ -55,6 +65,13 @@ def _modular(p: int) -> Semiring:
         a, b = jnp.broadcast_arrays(jnp.uint32(a), jnp.uint32(b))
         ratio = b * high + lax.mulhi(b, jnp.full_like(b, low))
         return reduced(a * b - lax.mulhi(a, ratio) * modulus)
+
+    return add, mul
+
+
+@functools.lru_cache(maxsize=256)
+def _modular(p: int) -> Semiring:
+    add, mul = _operators(*constants(p))
 
     def lift(x: Any) -> Any:
         if x.dtype.kind not in "biu":
