@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from contract.order.network import TERM_COST, WRITE_COST, Network, Pair
 
@@ -11,10 +12,11 @@ def exact_work(count: int) -> float:
     return 0.15 * 3.0**count
 
 
-def cheapest_steps(network: Network) -> list[Pair]:
+def cheapest_steps(network: Network, densities: Sequence[float] = ()) -> list[Pair]:
     """Try every way to split every subset in two, outer products included.
 
     A subset of the operands is a bit mask, so its parts come before it in counting order.
+    `densities` may give the share of each operand's entries that it stores, and a step visits.
     """
     count, sizes = network.count, network.sizes.tolist()
     inputs = [frozenset(network.entries[a:b]) for a, b in itertools.pairwise(network.starts)]
@@ -28,6 +30,11 @@ def cheapest_steps(network: Network) -> list[Pair]:
     for labels in inputs:
         mentioned += [earlier | labels for earlier in mentioned]
 
+    shares = [1.0] * (everything + 1)
+    for operand, density in enumerate(densities):
+        shares[1 << operand] = density
+    fewest = min(shares)
+
     held = list(mentioned)
     costs = [0.0] * (everything + 1)
     splits = [0] * (everything + 1)
@@ -37,7 +44,7 @@ def cheapest_steps(network: Network) -> list[Pair]:
             continue
         held[subset] = mentioned[subset] & (mentioned[everything ^ subset] | output)
         elements = size(held[subset])
-        least_step = TERM_COST * elements
+        least_step = TERM_COST * elements * fewest
         best, splits[subset] = math.inf, others
         # Leaving the lowest operand out of `part` meets each split once.
         part = others
@@ -45,7 +52,9 @@ def cheapest_steps(network: Network) -> list[Pair]:
             rest = subset ^ part
             cost = costs[part] + costs[rest]
             if cost + least_step < best:
-                cost += TERM_COST * size(held[part] | held[rest])
+                cost += TERM_COST * size(held[part] | held[rest]) * min(shares[part], shares[rest])
+                if shares[part] < 1 and shares[rest] < 1:  # One of the two is made dense.
+                    cost += WRITE_COST * size(held[part])
                 if cost < best:
                     best, splits[subset] = cost, part
             part = (part - 1) & others

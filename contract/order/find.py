@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from contract.errors import PlanError
+from contract.order.exact import cheapest_steps
 from contract.order.external import Optimizer, external_steps
 from contract.order.network import Labels, Network, Pair, left_to_right
 from contract.order.paths import steps_from_path
@@ -15,6 +16,8 @@ from contract.order.search import MinFill
 from contract.order.stages import inner_first
 
 Optimize = str | bool | Optimizer | Sequence[Any] | None
+_MOST_WITH_DENSITIES = 12
+"""The exact search, which alone knows of densities, takes a tenth of a second for these many."""
 
 
 def find_order(
@@ -23,6 +26,7 @@ def find_order(
     sizes: Sequence[int],
     optimize: Optimize = "auto",
     outer: Collection[int] = (),
+    densities: Sequence[float] = (),
 ) -> tuple[Pair, ...]:
     """Choose the pairwise steps of a contraction whose labels index `sizes`.
 
@@ -40,6 +44,9 @@ def find_order(
     Any order is right under that rule, so a path is followed as given. A search is run on each
     group of operands that the other summed labels connect, and then on the groups' results.
 
+    `densities` gives the share of each operand's entries that it stores, if any is sparse. "auto"
+    takes that into account for up to 12 operands.
+
     Raises `PlanError` for anything else, for a faulty path, and for an exhaustive search on too
     many operands.
 
@@ -53,6 +60,8 @@ def find_order(
 
     if optimize is None:
         steps = left_to_right(len(inputs))
+    elif isinstance(optimize, MinFill) and 2 < len(densities) <= _MOST_WITH_DENSITIES and not outer:
+        steps = cheapest_steps(Network.of(inputs, output, sizes), densities)
     elif isinstance(optimize, str) or callable(optimize):
         search = functools.partial(_searched, optimize, sizes)
         steps = inner_first(inputs, output, outer, search) if outer else search(inputs, output)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -262,7 +263,8 @@ def _schedule(
 
     def order(inputs: tuple[Labels, ...]) -> Sequence[tuple[int, int]]:
         in_turn = len(inputs) > 2 and not algebra.commutes
-        return _order(inputs, equation.output, sizes, None if in_turn else options.optimize, last)
+        optimize = None if in_turn else options.optimize
+        return _order(inputs, equation.output, sizes, optimize, last, _densities(equation, inputs))
 
     if signature.mapper:  # A map need not distribute, so nothing is summed early.
         summed = tuple(label for label in equation.summed if sizes[label] > 1)
@@ -282,6 +284,16 @@ def _schedule(
         outer=Outer(outer[0], last) if outer else None,
     )
     return Schedule(subscripts, signature, options, equation, contraction)
+
+
+def _densities(equation: Equation, inputs: tuple[Labels, ...]) -> tuple[float, ...]:
+    """The share of each value's entries that it stores, or nothing if no operand is sparse."""
+    own = {
+        i: x.hidden[0] / max(1, math.prod(x.shape[-2:]))
+        for i, x in equation.structures.items()
+        if x.is_sparse and inputs[i] == equation.inputs[i]  # Else a step has summed it already.
+    }
+    return tuple(own.get(i, 1.0) for i in range(len(inputs))) if own else ()
 
 
 # Other semirings and dtypes on the same network share its order.

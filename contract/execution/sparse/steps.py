@@ -142,7 +142,7 @@ class SparseStep:
         edges = EdgeByEdge(self.listed, self.items, own.sizes, pattern)
         factors = list(map(edges.gathered, inputs, labels))[:: 1 if self.is_first else -1]
         terms = factors[0]
-        if len(factors) > 1 or own.mapper:
+        if len(factors) > 1 or own.mapper or self.keeps_both:  # Else the sum admits the entries.
             every = tuple(range(len(edges.labels)))
             arrays: list[tuple[Any, Labels]] = [(x, every) for parts in factors for x in parts]
             reducer = StepBuilder(own).reducer(len(factors), False)

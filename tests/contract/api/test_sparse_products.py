@@ -315,6 +315,35 @@ def test_a_plan_counts_the_edges():
     assert pickle.loads(pickle.dumps(plan))(a, np.ones(n, np.float32))[5] == 4
 
 
+def test_the_order_counts_the_edges():
+    """For dense operands it would be cheapest to multiply the two matrices of either plan first."""
+    a, x = graph((300, 300), 900), uniform(300, 1000)
+    for given in ("ij,jk,kl->il", a, a, x), ("ik,ij,jk->", x, a, x):
+        plan = contract.plan(*given, semiring="min_plus")
+        assert plan.operations < 5_000_000 and "made dense" not in str(plan)
+
+
+@pytest.mark.default_backend
+@pytest.mark.parametrize("exponent", [3, *(pytest.param(n, marks=slow) for n in (0, 1, 70))])
+def test_powers(exponent):
+    a = graph((60, 60), 150)
+    whole, expected = dense(a, "min_plus"), np.where(np.eye(60), 0, INF)
+    for _ in range(exponent):
+        expected = (expected[..., None] + whole).min(1)
+    np.testing.assert_allclose(contract.power(a, exponent, semiring="min_plus"), expected, 1e-5)
+
+
+@slow
+def test_powers_of_other_kinds():
+    twice = sparse(np.int8([100, 100, 1]), [0, 0, 1], [1, 1, 0], (2, 2))
+    assert contract.power(twice, 3, semiring="max_plus")[0, 1] == 201
+    soft = contract.power(twice, 2, semiring=semiring.tempered("max_plus", 2.0))
+    np.testing.assert_allclose(soft[0, 0], 101 + 2 * np.log(2), 1e-6)
+    assert contract.power(contract.banded([[1, 2, 3]], [1]), 2)[0].tolist() == [0, 0, 6]
+    negative = contract.power(twice.with_values([1, 2, -1]), 1, semiring="max_times")
+    np.testing.assert_array_equal(negative, [[0, 2], [np.nan, 0]])
+
+
 def test_refusals():
     a, x = sparse([1.0], [0], [1], (10**6, 10**6)), np.zeros(10**6, np.float32)
     with pytest.raises(PlanError, match=r"the result takes.*has a dense result"):
