@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from contract.algorithms.lattice.bands import Band, stored, stored_diagonals
-from contract.algorithms.lattice.solve import Problem
+from contract.algorithms.lattice.solve import Problem, numbers_for
 from contract.api.errors import error_prefix
 from contract.api.executor import execute
 from contract.api.explicit_axes import batch_cuts, with_batch_cut
@@ -18,6 +18,7 @@ from contract.api.guards import check_products
 from contract.api.intake import accept
 from contract.api.lattice_arguments import Offsets, Shape, checked, walks_of
 from contract.api.lengths import clipped
+from contract.api.tempering import temperature
 from contract.api.widening import widened_for_sums
 from contract.backends.target import Target, current_target
 from contract.execution.tiles.limits import require_room
@@ -39,6 +40,7 @@ class _Request(NamedTuple):
     band: Band
     path_columns: int
     """0 if no path is wanted."""
+    is_tempered: bool
     target: Target
 
 
@@ -89,12 +91,17 @@ def lattice(
             check_products(accepted, frozenset([LawGroup.DISTRIBUTES]))
             columns = (2 + has_states) * bool(return_path)
             offsets = tuple(weights.offsets)
-            request = _Request(walks, offsets, batch, own_band, columns, current_target())
-            return execute(_lattice, (request, signature.without_shapes), accepted, lengths)
+            is_tempered = signature.hard is not None
+            request = _Request(
+                walks, offsets, batch, own_band, columns, is_tempered, current_target()
+            )
+            # A cell takes the temperature itself, so the executor is shown only the base.
+            accepted = accepted._replace(signature=signature.outer)
+            return execute(_lattice, (request, signature.outer.without_shapes), accepted, lengths)
 
 
 def _lattice(request: _Request, signature: Signature, *arguments: Any) -> Any:
-    walks, offsets, batch, band, path_columns, target = request
+    walks, offsets, batch, band, path_columns, is_tempered, target = request
     algebra, grid, items = signature.algebra, band.grid, math.prod(batch)
 
     def as_input(x: Any, own: Offsets, fill: Any) -> Any:
@@ -109,6 +116,8 @@ def _lattice(request: _Request, signature: Signature, *arguments: Any) -> Any:
         return as_input(flags, own, False)
 
     def body(given: list[Any], captured: Parts, lengths: Any) -> Any:
+        if is_tempered:
+            captured = (temperature(captured[0], algebra.dtypes[0]),)
         if items * grid.rows * grid.columns:
             pairs = zip(lengths or (None, None), (grid.rows, grid.columns))
             rows, columns = (clipped(x, batch if lengths else (), most) for x, most in pairs)
@@ -117,13 +126,16 @@ def _lattice(request: _Request, signature: Signature, *arguments: Any) -> Any:
                 tuple(as_input(x, own, zero) for x, zero in zip(parts, algebra.zero))
                 for parts, own in zip(map(signature.elements, given), offsets)
             ]
+            numbers = numbers_for(algebra, is_tempered)
             problem = Problem(
-                algebra, target, walks, grid, bounds, weights, lambda: list(map(presence, offsets))
+                numbers, target, walks, grid, bounds, weights, lambda: list(map(presence, offsets))
             )
             parts, paths = problem.solve(captured, bool(path_columns))
         else:
             parts = tuple(jnp.full(items, zero) for zero in algebra.zero)
             paths = [jnp.full((items, grid.diagonals, path_columns), -1, np.int32)]
+        if is_tempered:
+            parts = (jnp.where(jnp.isnan(captured[0]), np.nan, parts[0]),)
         value = algebra.result([x.reshape(batch) for x in parts])
         if not path_columns:
             return value

@@ -63,8 +63,7 @@ def tempered_job(
     leaves, tree = jax.tree.flatten(given)
     operands = [hard.elements(x)[0] for x in leaves]
     operands = [-x for x in operands] if is_turned else operands
-    t = jnp.asarray(captured[0]).astype(dtype)
-    t = jnp.where((t >= 0) & (t < np.inf), jnp.where(t < np.finfo(dtype).tiny, 0, t), np.nan)
+    t = temperature(captured[0], dtype)
     runs = _Runs(job, static, tree, dtype)
     types, results = jax.tree.flatten(jax.eval_shape(runs.in_log, operands, arguments))
     if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in types):
@@ -72,6 +71,12 @@ def tempered_job(
     values = _values(runs, operands, t, arguments)
     values = [0 - x for x in values] if is_turned else values  # Negating would give -0 for one.
     return jax.tree.unflatten(results, [hard.algebra.result((x,)) for x in values])
+
+
+def temperature(given: Any, dtype: np.dtype) -> Any:
+    """A temperature in the operands' dtype: NaN if it is out of range, and 0 if it is subnormal."""
+    t = jnp.asarray(given).astype(dtype)
+    return jnp.where((t >= 0) & (t < np.inf), jnp.where(t < np.finfo(dtype).tiny, 0, t), np.nan)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,9 +18,9 @@ from contract.backends.cpu.recurrences.lattice import entry
 from contract.backends.cpu.runtime.launch import Call
 from contract.backends.target import Target
 from contract.execution.tiles.limits import require_room
-from contract.ir.lattice.cell import inexact, is_inexact
 from contract.ir.lattice.dual import DualCell
-from contract.ir.lattice.grid import Lattice
+from contract.ir.lattice.grid import Lattice, Seed
+from contract.ir.lattice.numbers import inexact
 from contract.ir.lattice.passes import passes_of
 from contract.ir.program import Buffer
 from contract.primitives.routine import (
@@ -40,7 +40,7 @@ class Sweep(ItemwiseRoutine):
     lattice: Lattice
     target: Target
 
-    shares_under_vmap = True
+    shares_under_vmap = skips_zeros = True
 
     def results(self, shapes: Shapes) -> list[Buffer]:
         cell, grid, traces_back, seed = self.lattice
@@ -68,56 +68,61 @@ class Sweep(ItemwiseRoutine):
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         cell, grid, traces_back, seed = self.lattice
-        parts, moving = len(cell.value), [1 + i for i in inexact(cell.inputs)]
-        runs = {
-            slot: Sweep(Lattice(cell, grid, seed=slot), self.target)(*primals)
-            for slot in cell.value
-            if is_inexact(cell.slots[slot])
-        }
-        weights, changes = without_runs(primals), without_runs(tangents)
+        changed = tuple(i for i in inexact(cell.inputs) if tangents[1 + i] is not None)
+        if not changed:
+            results = self(*primals)
+            return results, [None] * len(results)
+        parts, moving = len(cell.value), tuple(sorted({*changed, *(seed.inputs if seed else ())}))
+        spread = without_runs([*primals, *(tangents[1 + i] for i in changed)])
+        weights, changes = spread[1 : len(primals)], dict(zip(changed, spread[len(primals) :]))
+        slopes: list[Any] = [None] * (parts + 1)
+        runs = {}
+        for part in inexact(cell.value_dtypes):
+            run = Sweep(Lattice(cell, grid, seed=Seed(part, moving)), self.target)(*primals)
+            runs[part] = run[: parts + 1], (gradients := dict(zip(moving, run[parts + 1 :])))
+            slopes[part] = sum(_slope(gradients[i], weights[i], changes[i]) for i in changed)
+        if seed is None:
+            results = self(*primals) if traces_back or not runs else runs[min(runs)][0]
+            return results, slopes + [None] * traces_back
+        found, gradients = runs[seed.part]
+        whole = (jnp.broadcast_to(x, gradients[i].shape) for i, x in changes.items())
+        curvatures = _Hessian(self.lattice, changed, self.target)(*primals, *whole)
+        return [*found, *(gradients[i] for i in seed.inputs)], slopes + curvatures
 
-        def slope(gradients: Sequence[Any]) -> Any:
-            # A mask's tangent may be NaN, as that of log(0) is.
-            return sum(
-                (x * jnp.where((x != 0) | jnp.isfinite(weights[i]), changes[i], 0)).sum((1, 2))
-                for i, x in zip(moving, gradients)
-            )
 
-        slopes = [slope(runs[slot][parts + 1 :]) if slot in runs else None for slot in cell.value]
-        if seed is not None:
-            results = runs[seed]
-            whole = (
-                jnp.broadcast_to(changes[i], x.shape) for i, x in zip(moving, results[parts + 1 :])
-            )
-            return results, [*slopes, None, *_Hessian(self)(*primals, *whole)]
-        results = self(*primals) if traces_back or not runs else runs[min(runs)][: parts + 1]
-        return results, slopes + [None] * (len(results) - parts)
+def _slope(gradient: Any, weight: Any, change: Any) -> Any:
+    """Each item's gradient times a change. A mask's change may be NaN, as that of log(0) is."""
+    return (gradient * jnp.where((gradient != 0) | jnp.isfinite(weight), change, 0)).sum((1, 2))
 
 
 @dataclass(frozen=True)
 class _Hessian(LinearRoutine):
-    """From the arguments of a gradient and a change of them, the change of that gradient.
+    """From the arguments of a gradient and a change of some inputs, the change of that gradient."""
 
-    Being symmetric, it is its own transpose.
-    """
+    lattice: Lattice
+    changed: tuple[int, ...]
+    target: Target
 
-    gradient: Sweep
+    @property
+    def seed(self) -> Seed:
+        assert self.lattice.seed is not None
+        return self.lattice.seed
 
     @property
     def linear(self) -> int:
-        return len(inexact(self.gradient.lattice.cell.inputs))
+        return len(self.changed)
 
     @property
     def transposed(self) -> Routine:
-        return self
+        """A Hessian is symmetric, so the two sets of inputs only change places."""
+        lattice = self.lattice._replace(seed=self.seed._replace(inputs=self.changed))
+        return _Hessian(lattice, self.seed.inputs, self.target)
 
     def results(self, shapes: Shapes) -> list[Buffer]:
-        return self.gradient.lattice.results(shapes)[-self.linear :]
+        return self.lattice.results(shapes)[-len(self.seed.inputs) :]
 
     def plain_batch(self, *arrays: Any) -> list[Any]:
-        cell, grid, _, seed = self.gradient.lattice
-        assert seed is not None
-        dual = DualCell(cell)
-        slot = dual.tangent_slots[seed]
-        results = Sweep(Lattice(dual, grid, seed=slot), self.gradient.target)(*arrays)
-        return results[len(dual.value) + 1 :][: self.linear]
+        cell, grid, *_ = self.lattice
+        seed = self.seed._replace(part=inexact(cell.value_dtypes).index(self.seed.part))
+        dual = Lattice(DualCell(cell.for_tangents, self.changed), grid, seed=seed)
+        return Sweep(dual, self.target)(*arrays)[-len(seed.inputs) :]

@@ -13,26 +13,37 @@ from jax import lax
 from contract.algorithms.lattice.routines import Sweep
 from contract.backends.target import Target
 from contract.ir.lattice.cell import SemiringCell
+from contract.ir.lattice.compensated import Compensated, Expectations
 from contract.ir.lattice.grid import Grid, Lattice
-from contract.ir.lattice.numbers import (
-    Numbers,
-    Poison,
-    WideNumbers,
-    WrappingIntegers,
-    numbers_for,
-)
+from contract.ir.lattice.numbers import BareNumbers, Numbers, Poison, WideNumbers, WrappingIntegers
+from contract.ir.lattice.soft import Soft
 from contract.ir.lattice.walks import Walks
+from contract.ir.recurrence import RescalingKind, is_expectation
 from contract.primitives.rules import in_any_item
 from semiring.algebra import Algebra
 from semiring.elements import Parts, either, is_float
 from semiring.recognition import Known
 
 
+def numbers_for(algebra: Algebra, is_tempered: bool) -> Numbers:
+    """The numbers that a lattice tries first. They guard against what a chain's rescaling does."""
+    kind = RescalingKind.of(algebra)
+    if kind is RescalingKind.BOUNDING:
+        return (WrappingIntegers if algebra.dtypes[0].kind == "i" else BareNumbers)(algebra)
+    if kind is RescalingKind.SCALING:
+        return WideNumbers(algebra)
+    if is_expectation(algebra):
+        return Expectations(algebra)
+    if kind is RescalingKind.SHIFTING and not algebra.captured:
+        return (Compensated if algebra.selects and not is_tempered else Soft)(algebra)
+    return (BareNumbers if algebra.is_lattice else Numbers)(algebra)
+
+
 @dataclass(frozen=True)
 class Problem:
     """A batch of lattices, whose arrays are as `Lattice` describes them."""
 
-    algebra: Algebra
+    numbers: Numbers
     target: Target
     walks: Walks
     grid: Grid
@@ -43,7 +54,7 @@ class Problem:
 
     def solve(self, captured: Parts, traces_back: bool) -> tuple[Parts, list[Any]]:
         """Each item's value, and a list that holds their paths if those are wanted."""
-        algebra, numbers = self.algebra, numbers_for(self.algebra)
+        algebra, numbers = self.numbers.algebra, self.numbers
         if isinstance(numbers, WrappingIntegers):
             most = numbers.largest_weight(self.grid.diagonals + 1)
             found, is_suspect = self._best(numbers, (most,), traces_back)
@@ -53,8 +64,11 @@ class Problem:
                 lambda: found,
             )
         (value, paths), is_suspect = self._best(numbers, captured, traces_back)
-        if algebra.known_add is Known.LOGADDEXP:  # An infinite sum has no posteriors.
+        if isinstance(numbers, Soft) or algebra.known_add is Known.LOGADDEXP:
+            # An infinite sum has no posteriors.
             value = either(jnp.isfinite(value[0]), value, lax.stop_gradient(value))
+        elif algebra.selects:  # A total may overflow to zero only when it is rounded.
+            value = either(value[0] != algebra.zero[0], value, lax.stop_gradient(value))
         if not any(map(is_float, algebra.dtypes)):
             return value, paths
         is_nan = lax.cond(is_suspect, self._poisoned, lambda: lax.full_like(value[0], 0, bool))
@@ -66,12 +80,12 @@ class Problem:
         inputs = [x for parts in self.weights for x in parts]
         inputs += [jnp.reshape(x, (1, 1, 1)) for x in extras]
         results = self._sweep(numbers, traces_back)(self.bounds, *inputs)
-        count = len(numbers.zero)
+        count = numbers.shown
         own, (is_suspect, *paths) = tuple(results[:count]), results[count:]
         value = numbers.result(own)
         if traces_back:
             # Wide numbers have a path even where their total underflows or saturates.
-            judge, total = (numbers, own) if count > 1 else (Numbers(self.algebra), value)
+            judge, total = (numbers, own) if count > 1 else (Numbers(numbers.algebra), value)
             paths = [jnp.where(judge.beats(total, judge.zero)[:, None, None], paths[0], -1)]
         return (value, paths), in_any_item(is_suspect)
 
@@ -79,7 +93,8 @@ class Problem:
         """True for the items in which some walk has a NaN weight."""
         weights = zip(lax.stop_gradient(self.weights), self.presence())
         inputs = [x for parts, flags in weights for x in (*parts, flags)]
-        return self._sweep(Poison(self.algebra), False)(self.bounds, *inputs)[0] == Poison.POISONED
+        sweep = self._sweep(Poison(self.numbers.algebra), False)
+        return sweep(self.bounds, *inputs)[0] == Poison.POISONED
 
     def _sweep(self, numbers: Numbers, traces_back: bool) -> Sweep:
         return Sweep(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.ir.lattice.cell import Place, inexact, replaced
+from contract.ir.lattice.cell import Place, replaced
 from contract.ir.lattice.grid import Grid, Lattice
 from contract.ir.lattice.walks import BEGIN
 from contract.ir.reducers.selection import INDEX
@@ -24,19 +24,19 @@ def front_size(grid: Grid) -> int:
 
 def results(lattice: Lattice, bounds: Any, inputs: Sequence[Any]) -> list[Any]:
     """What `lattice.results` describes, without the axis of items."""
-    cell, grid = lattice.cell, lattice.grid
+    grid = lattice.grid
     clock = jnp.arange(grid.diagonals, dtype=INDEX)
     if lattice.seed is None:
         value, is_suspect, choices = _scan(lattice, bounds, clock, lambda t: _at(grid, inputs, t))
         paths = [_trace_back(lattice, bounds, choices)] if lattice.traces_back else []
         return [*value, is_suspect, *paths]
-    moving = inexact(cell.inputs)
+    part, moving = lattice.seed
 
     def seeded(*own: Any) -> Any:
         # The transpose of a gather inside the loop would write a whole grid at each step.
         entries = _at(grid, replaced(inputs, moving, own), clock[:, None])
         value, is_suspect, _ = _scan(lattice, bounds, (clock, entries), None)
-        return value[cell.value.index(lattice.seed)], [*value, is_suspect]
+        return value[part], [*value, is_suspect]
 
     whole = (jnp.broadcast_to(inputs[i], (grid.rows, inputs[i].shape[1])) for i in moving)
     total, pullback, found = jax.vjp(seeded, *whole, has_aux=True)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -49,16 +49,6 @@ class Outcome(NamedTuple):
     """For each state, the position of its best link, if the sum selects."""
 
 
-def is_inexact(dtype: Any) -> bool:
-    """True for the dtypes that have derivatives."""
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
-
-
-def inexact(dtypes: Sequence[Any]) -> list[int]:
-    """The positions of the dtypes that have derivatives."""
-    return [i for i, dtype in enumerate(dtypes) if is_inexact(dtype)]
-
-
 def replaced(values: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> Parts:
     """`values`, with `new` at these positions."""
     changes = dict(zip(positions, new))
@@ -87,6 +77,26 @@ class Cell(abc.ABC):
         """The slots of the last cell that hold the lattice's value."""
 
     @property
+    @abc.abstractmethod
+    def value_dtypes(self) -> Dtypes:
+        """The dtypes to which those slots are rounded."""
+
+    @property
+    @abc.abstractmethod
+    def moving_slots(self) -> list[int]:
+        """The slots that have derivatives."""
+
+    @property
+    def for_tangents(self) -> Cell:
+        """The cell to use as the base of a dual one."""
+        return self
+
+    @property
+    def for_kernels(self) -> Cell:
+        """The cell that a kernel runs in place of this one. It has the same inputs and value."""
+        return self
+
+    @property
     def links(self) -> list[list[Link]]:
         """What the choices count."""
         return []
@@ -107,19 +117,21 @@ class Cell(abc.ABC):
     @property
     def moving_reads(self) -> list[int]:
         """The positions of the reads that have derivatives."""
-        return inexact([self.slots[read.slot] for read in self.reads])
+        return [i for i, read in enumerate(self.reads) if read.slot in self.moving_slots]
 
-    def as_function(self, sources: Parts, inputs: Parts, place: Place) -> tuple[Any, Parts]:
-        """The cell as a function of those sources and inputs that have derivatives, and those.
+    def as_function(
+        self, sources: Parts, inputs: Parts, place: Place, moving: Sequence[int]
+    ) -> tuple[Any, Parts]:
+        """The cell as a function of the moving reads and of the inputs `moving`, and their values.
 
         The function returns the slots that have derivatives, and the whole outcome.
         """
-        reads, moving = self.moving_reads, inexact(self.inputs)
+        reads = self.moving_reads
 
         def function(*xs: Any) -> tuple[Parts, Outcome]:
             own = replaced(inputs, moving, xs[len(reads) :])
             outcome = self(replaced(sources, reads, xs), own, place)
-            return tuple(outcome.slots[i] for i in inexact(self.slots)), outcome
+            return tuple(outcome.slots[i] for i in self.moving_slots), outcome
 
         return function, (*(sources[i] for i in reads), *(inputs[i] for i in moving))
 
@@ -154,7 +166,24 @@ class SemiringCell(Cell):
 
     @property
     def value(self) -> tuple[int, ...]:
-        return tuple(range(len(self.blank) - len(self.numbers.zero), len(self.blank)))
+        return tuple(range(len(self.blank))[-len(self.numbers.zero) :][: self.numbers.shown])
+
+    @property
+    def value_dtypes(self) -> Dtypes:
+        return self.numbers.value_dtypes
+
+    @property
+    def moving_slots(self) -> list[int]:
+        parts = len(self.numbers.zero)
+        return [slot for slot in range(len(self.blank)) if slot % parts in self.numbers.moving]
+
+    @property
+    def for_tangents(self) -> Cell:
+        return replace(self, numbers=self.numbers.for_tangents)
+
+    @property
+    def for_kernels(self) -> Cell:
+        return replace(self, numbers=self.numbers.for_kernels)
 
     def _reads_of(self, link: Link) -> list[Read]:
         parts = len(self.numbers.zero)
@@ -183,17 +212,17 @@ class SemiringCell(Cell):
             groups: dict[Any, list[tuple[Parts, Any]]] = {}
             for choice, link in enumerate(links):
                 if link.source != BEGIN or link.weight is not None:
-                    key = link.weight, 0 if numbers.factors else choice
                     term = source(link, state == self.states), np.int32(choice)
-                    groups.setdefault(key, []).append(term)
+                    groups.setdefault(link.weight, []).append(term)
             # A selection begins at zero, so that a product which is NaN never wins.
             terms = [(numbers.zero, np.int32(0))] * (numbers.selects or not groups)
-            for (weight, _), group in groups.items():
+            for weight, group in groups.items():
                 element, winner = group[0] if len(group) == 1 else self._total(group, extras)
                 if weight is not None:
                     element = numbers.times(element, weights[weight], extras)
                 terms.append((element, winner))
             element, winner = self._total(terms, extras)
+            element = numbers.settled(element)
             if state == 0 and self.walks.starts is None:
                 element = either(place.is_first, numbers.one, element)
                 winner = jnp.where(place.is_first, 0, winner)

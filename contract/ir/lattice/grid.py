@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from contract.ir.lattice.cell import Cell, inexact
+from contract.ir.lattice.cell import Cell
 from contract.ir.program import Buffer
 from contract.ir.reducers.selection import INDEX
 
@@ -50,27 +50,31 @@ class Grid(NamedTuple):
         return -self.low, columns - 1, 1
 
 
+class Seed(NamedTuple):
+    """A gradient: that of one part of the value, in some of the inputs."""
+
+    part: int
+    inputs: tuple[int, ...]
+
+
 class Lattice(NamedTuple):
     cell: Cell
     grid: Grid
     traces_back: bool = False
     """True if it wants the best path."""
-    seed: int | None = None
-    """The slot of the value whose gradient it wants, if any."""
+    seed: Seed | None = None
+    """The gradient that it wants, if any."""
 
     def results(self, shapes: Shapes) -> list[Buffer]:
-        """The value's slots, a flag that is true if a weight may be suspect, and what is wanted.
+        """The value's parts, a flag that is true if a weight may be suspect, and what is wanted.
 
         The gradient in an input has an entry for each item and each row, even if the input has not.
         """
         cell, grid, items = self.cell, self.grid, max(shape[0] for shape in shapes)
-        results = [Buffer((items,), cell.slots[slot]) for slot in cell.value]
+        results = [Buffer((items,), dtype) for dtype in cell.value_dtypes]
         results.append(Buffer((items,), np.dtype(bool)))
         if self.traces_back:
             results.append(Buffer((items, grid.diagonals, PATH_COLUMNS), INDEX))
-        if self.seed is not None:
-            moving = inexact(cell.inputs)
-            results += [
-                Buffer((items, grid.rows, shapes[1 + i][2]), cell.inputs[i]) for i in moving
-            ]
+        for i in self.seed.inputs if self.seed else ():
+            results.append(Buffer((items, grid.rows, shapes[1 + i][2]), cell.inputs[i]))
         return results

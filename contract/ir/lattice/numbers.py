@@ -15,23 +15,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from contract.ir.lattice.logsumexp import logsumexp
 from contract.ir.recurrence import beats
 from semiring.algebra import Algebra, Dtypes
 from semiring.elements import Parts, either, is_float
 from semiring.recognition import Known
+from semiring.tempering import soft_maximum
 from semiring.wide import Wide, wide_form
 
 
-def numbers_for(algebra: Algebra) -> Numbers:
-    """The numbers that a lattice in this algebra tries first."""
-    if algebra.saturates:
-        return (WrappingIntegers if algebra.dtypes[0].kind == "i" else BareNumbers)(algebra)
-    if wide_form(algebra):
-        return WideNumbers(algebra)
-    is_tropical = algebra.selects or algebra.known_add is Known.LOGADDEXP
-    is_exact = algebra.known_mul in (Known.PLUS, Known.MIN, Known.MAX)
-    return (BareNumbers if is_tropical and is_exact else Numbers)(algebra)
+def inexact(dtypes: Sequence[Any]) -> list[int]:
+    """The positions of the dtypes that have derivatives."""
+    return [i for i, dtype in enumerate(dtypes) if jnp.issubdtype(dtype, jnp.inexact)]
 
 
 @dataclass(frozen=True)
@@ -62,9 +56,28 @@ class Numbers:
         return self.algebra.selects
 
     @property
-    def factors(self) -> bool:
-        """True if it pays to add up the states that share a weight, and to multiply only once."""
-        return self.algebra.known_add is not Known.LOGADDEXP
+    def shown(self) -> int:
+        """How many parts of the last state make up the lattice's value. They come first."""
+        return len(self.zero)
+
+    @property
+    def value_dtypes(self) -> Dtypes:
+        return tuple(x.dtype for x in self.zero[: self.shown])
+
+    @property
+    def moving(self) -> list[int]:
+        """The parts that have derivatives."""
+        return inexact([x.dtype for x in self.zero])
+
+    @property
+    def for_tangents(self) -> Numbers:
+        """Numbers with the same values, whose tangents are as exact as those."""
+        return self
+
+    @property
+    def for_kernels(self) -> Numbers:
+        """Numbers that are as exact as these and faster, but that XLA may lack."""
+        return self
 
     def is_suspect(self, weight: Parts, extras: Parts) -> Any:
         flags = (self.algebra.outside(x) for x in weight if is_float(x.dtype))
@@ -90,6 +103,8 @@ class Numbers:
 
     def total(self, terms: Sequence[Parts], extras: Parts) -> Parts:
         def add(a: Parts, b: Parts) -> Parts:
+            if self.algebra.known_add is Known.LOGADDEXP:  # JAX's own has NaN slopes at infinities.
+                return (soft_maximum(1, *a, *b),)
             if not (self._shields and self.algebra.is_tuple):
                 return self.algebra.add(a, b, extras)
             is_trivial = self._is_zero(a) | self._is_zero(b)
@@ -98,9 +113,11 @@ class Numbers:
                 is_trivial, either(self._is_zero(a), b, a), self.algebra.add(x, y, extras)
             )
 
-        if self.algebra.known_add is Known.LOGADDEXP:
-            return (logsumexp(*(x for (x,) in terms)),)
         return functools.reduce(add, terms)
+
+    def settled(self, element: Parts) -> Parts:
+        """A sum as a state holds it."""
+        return element
 
     @property
     def _shields(self) -> bool:
@@ -113,7 +130,7 @@ class Numbers:
 
 
 class BareNumbers(Numbers):
-    """Numbers that need no guard, as a product that is NaN never wins and has no share in a sum."""
+    """Numbers that need no guard, as their sum selects and a product that is NaN never wins."""
 
     def admitted(self, weight: Parts, is_inside: Any) -> Parts:
         return weight
@@ -209,7 +226,7 @@ class Poison(Numbers):
 
     REACHED, POISONED = np.int32(1), np.int32(3)
 
-    selects = factors = False
+    selects = False
     extra_dtypes = ()
     zero, one = (np.int32(0),), (REACHED,)
 

@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from contract.ir.lattice.cell import Cell, Place, inexact
+from contract.ir.lattice.cell import Cell, Place
+from contract.ir.lattice.grid import Seed
 from semiring.expression import Expression, node, trace, walk
 
 _FLAGS = (np.dtype(bool),) * (len(Place._fields) + 1)
@@ -43,7 +44,7 @@ class Passes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def passes_of(cell: Cell, traces_back: bool, seed: int | None) -> Passes:
+def passes_of(cell: Cell, traces_back: bool, seed: Seed | None) -> Passes:
     source_dtypes = [cell.slots[read.slot] for read in cell.reads]
     moving = cell.moving_reads if seed is not None else []
     groups = source_dtypes, cell.inputs, _FLAGS, [source_dtypes[i] for i in moving]
@@ -51,7 +52,9 @@ def passes_of(cell: Cell, traces_back: bool, seed: int | None) -> Passes:
 
     def both(*arguments: Any) -> Any:
         sources, inputs, (*flags, is_last), received = _grouped(arguments, map(len, groups))
-        function, primals = cell.as_function(sources, inputs, Place(*flags))
+        function, primals = cell.as_function(
+            sources, inputs, Place(*flags), seed.inputs if seed else ()
+        )
         if seed is None:
             outcome, cotangents = function(*primals)[1], ()
         else:
@@ -61,9 +64,10 @@ def passes_of(cell: Cell, traces_back: bool, seed: int | None) -> Passes:
                 number = cell.slots[slot].type
                 terms = [x for i, x in zip(moving, received) if cell.reads[i].slot == slot]
                 total = sum(terms[1:], terms[0]) if terms else number(0)
-                return jnp.where(is_last, total + number(1), total) if slot == seed else total
+                is_seed = slot == cell.value[seed.part]
+                return jnp.where(is_last, total + number(1), total) if is_seed else total
 
-            cotangents = pullback(tuple(map(cotangent, inexact(cell.slots))))
+            cotangents = pullback(tuple(map(cotangent, cell.moving_slots)))
         choices = outcome.choices if traces_back else ()
         sent, gradients = cotangents[: len(moving)], cotangents[len(moving) :]
         results = outcome.slots, outcome.suspects, choices, sent, gradients
@@ -71,7 +75,9 @@ def passes_of(cell: Cell, traces_back: bool, seed: int | None) -> Passes:
         return results
 
     dtypes = list(itertools.chain(*groups))
-    slots, suspects, choices, sent, gradients = _grouped(trace(both, dtypes), counts)
+    # A kernel may hold its states in float64 even where JAX has none.
+    with jax.enable_x64(jax.enable_x64.value or np.float64 in cell.slots):
+        slots, suspects, choices, sent, gradients = _grouped(trace(both, dtypes), counts)
     arguments = [node("input", dtype, index=i) for i, dtype in enumerate(dtypes)]
     sources, inputs, flags, received = _grouped(arguments, map(len, groups))
     kept = choices + _needed(sent + gradients, (*received, flags[-1]), flags)

@@ -55,7 +55,7 @@ def scratch_bytes(lattice: Lattice, items: int, target: Target) -> int | None:
 
 def call_for(lattice: Lattice, shapes: Shapes, target: Target) -> Call | None:
     """The call for arguments of these shapes. In it, each task has a flag for suspects."""
-    cell, grid, traces_back, seed = lattice
+    cell, grid, traces_back, seed = lattice._replace(cell=lattice.cell.for_kernels)
     items, results = max(shape[0] for shape in shapes), lattice.results(shapes)
     if not (plan := _plan(lattice, items, target)):
         return None
@@ -84,7 +84,7 @@ def call_for(lattice: Lattice, shapes: Shapes, target: Target) -> Call | None:
 @functools.lru_cache(maxsize=256)
 def _plan(lattice: Lattice, items: int, target: Target) -> _Plan | None:
     """The faster of the two tilings."""
-    cell, grid, traces_back, seed = lattice
+    cell, grid, traces_back, seed = lattice._replace(cell=lattice.cell.for_kernels)
     passes = passes_of(cell, traces_back, seed)
     is_long = any(read.down + read.right > _LONGEST_STEP for read in cell.reads)
     if is_long or not has_kernels(target) or unsupported(passes.expressions):

@@ -23,8 +23,7 @@ from contract.backends.cpu.runtime.launch import DONE, views
 from contract.backends.llvm.arithmetic import Bindings
 from contract.backends.llvm.builder import BOOL, I32, I64, Function, Value
 from contract.backends.llvm.memory import CACHE_LINE, Pointer, stack
-from contract.backends.llvm.operations import FUSING, evaluate
-from contract.ir.lattice.cell import inexact
+from contract.backends.llvm.operations import FUSING, convert, evaluate
 from contract.ir.lattice.passes import dependents
 from contract.ir.tracing import weight
 from semiring.expression import Expression, walk
@@ -54,8 +53,8 @@ class _Kernel:
         self.design, self.passes, self.lanes = design, design.passes, design.tiling.lanes
         self.vectors, cell = range(design.tiling.vectors), design.cell
         addresses, words, self.task = function.args
-        moving = inexact(cell.inputs) if design.seed is not None else []
-        values, slopes = [cell.slots[i] for i in cell.value], [cell.inputs[i] for i in moving]
+        moving = design.seed.inputs if design.seed else ()
+        values, slopes = cell.value_dtypes, [cell.inputs[i] for i in moving]
         groups = cell.inputs, values, [BOOL], [I32] * design.traces_back, slopes
         (bounds,), inputs, self.values, (self.suspects,), self.paths, gradients, shared = views(
             addresses, (I32,), *map(tuple, groups), (I64, _BYTE)
@@ -121,7 +120,7 @@ class _Kernel:
                 for view, slot in zip(self.values, cell.value):
                     view[stripes.item[lane]] = cell.blank[slot]
         fixed, suspects = self._fixed_along_rows()
-        values = [stack(function, view.dtype, self.lanes) for view in self.values]
+        values = [stack(function, cell.slots[slot], self.lanes) for slot in cell.value]
 
         def step(t: Value, is_interior: bool = False) -> None:
             now, cases = t.resize(I32).splat(self.lanes), []
@@ -153,7 +152,7 @@ class _Kernel:
             front.each_time(self.progress, step, inner)
         with function.loop(0, self.lanes) as lane, function.when(stripes.last[lane] >= 0):
             for view, value in zip(self.values, values):
-                view[stripes.item[lane]] = value[lane]
+                view[stripes.item[lane]] = convert(value[lane], view.dtype)
 
     def _fixed_along_rows(self) -> tuple[list[Bindings], Expression]:
         """What each vector knows before its first time, and the suspects that it cannot know."""

@@ -8,13 +8,14 @@ from contract.backends.cpu.recurrences.lattice.front import Border, Record
 from contract.backends.cpu.recurrences.lattice.stripes import Tiling
 from contract.backends.llvm.memory import CACHE_LINE
 from contract.ir.lattice.cell import Cell, Read
+from contract.ir.lattice.grid import Seed
 from contract.ir.lattice.passes import Passes, passes_of
 
 
 class Design(NamedTuple):
     cell: Cell
     traces_back: bool
-    seed: int | None
+    seed: Seed | None
     tiling: Tiling
     by_cell: tuple[bool, ...]
     """For each input, True if it varies along a row."""
