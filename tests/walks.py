@@ -91,3 +91,25 @@ def by_loop(name, moves, shape, band=None, xp=np):
             if terms:
                 sums[i, j] = functools.reduce(add, terms)
     return sums.get((rows - 1, columns - 1), RINGS[name][2])
+
+
+def _prefixes(add, weights):
+    """For each cell, the sum over the warps that reach it, with the first cell's weight too."""
+    sums, above = np.empty_like(weights), np.full(weights.shape[1] + 1, -np.inf, weights.dtype)
+    above[0] = 0
+    for i, row in enumerate(weights):
+        along = np.cumsum(row)
+        sums[i] = along + add.accumulate(add(above[:-1], above[1:]) - (along - row))
+        above = np.append(-np.inf, sums[i])
+    return sums
+
+
+def warped(name, weights):
+    """The value of DTW's three moves, and each cell's marginal less that, in extended precision.
+
+    It takes a row at a time, so long grids are quick. The weights must be finite.
+    """
+    add, weights = RINGS[name][0], np.array(weights, np.longdouble)
+    weights[0, 0] = 0
+    before, after = _prefixes(add, weights), _prefixes(add, weights[::-1, ::-1])[::-1, ::-1]
+    return before[-1, -1], before + after - weights - before[-1, -1]

@@ -98,8 +98,8 @@ class Soft(Compensated):
         if self.has_low_tangents:
             return high, low
         # Each term's share is one number, which is all that a backward pass then has to keep.
-        leader = 1 / (1 + rest)
-        losers = [ratio * leader for ratio in ratios]
+        losers = [ratio * (1 / (1 + rest)) for ratio in ratios]
+        leader = 1 - sum(losers[1:], losers[0])  # The quotient itself would round with a bias.
         entropy = gain - sum(share * x for share, x in zip(losers, octaves)) / _LOG2_E
         shares: list[Any] = []
         for rose, loser in zip(rises[::-1], losers[::-1]):
