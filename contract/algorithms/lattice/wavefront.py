@@ -101,9 +101,10 @@ def _scan(lattice: Lattice, bounds: Any, xs: Any, entries_at: Any) -> tuple[Part
         is_last, at = (t == rows + columns - 2) & (rows > 0), rows - 1 - _top(grid, t)
         ends = (lax.dynamic_index_in_dim(slots[slot], at, keepdims=False) for slot in cell.value)
         value = either(is_last, tuple(ends), value)
-        kept = (
-            jnp.stack([jnp.broadcast_to(x, size) for x in choices]) if lattice.traces_back else ()
-        )
+        kept: Any = ()
+        if lattice.traces_back:
+            narrow = np.min_scalar_type(max(map(len, cell.links)))
+            kept = jnp.stack([jnp.broadcast_to(x.astype(narrow), size) for x in choices])
         return ((slots, *fronts[:-1]), value, is_suspect), kept
 
     blank = tuple(jnp.full(size, x) for x in cell.blank)

@@ -214,20 +214,23 @@ class SemiringCell(Cell):
                 if link.source != BEGIN or link.weight is not None:
                     term = source(link, state == self.states), np.int32(choice)
                     groups.setdefault(link.weight, []).append(term)
-            # A selection begins at zero, so that a product which is NaN never wins.
-            terms = [(numbers.zero, np.int32(0))] * (numbers.selects or not groups)
+            terms: list[tuple[Parts, Any]] = []
             for weight, group in groups.items():
                 element, winner = group[0] if len(group) == 1 else self._total(group, extras)
                 if weight is not None:
                     element = numbers.times(element, weights[weight], extras)
                 terms.append((element, winner))
+            # A selection begins at zero, so that a product which is NaN never wins. No path visits
+            # a state that is zero, so any choice will do for that.
+            if numbers.selects or not terms:
+                terms.insert(0, (numbers.zero, terms[0][1] if terms else np.int32(0)))
             element, winner = self._total(terms, extras)
             element = numbers.settled(element)
             if state == 0 and self.walks.starts is None:
                 element = either(place.is_first, numbers.one, element)
                 winner = jnp.where(place.is_first, 0, winner)
             states.append(either(place.is_inside, element, numbers.zero))
-            choices.append(jnp.asarray(winner).astype(np.min_scalar_type(len(links))))
+            choices.append(jnp.asarray(winner))
         suspects = tuple(numbers.is_suspect(x, extras) for x in given)
         return Outcome(sum(states, ()), suspects, tuple(choices))
 
@@ -238,5 +241,6 @@ class SemiringCell(Cell):
             return self.numbers.total([element for element, _ in terms], extras), choice
         for element, own in terms[1:]:
             wins = self.numbers.beats(element, best)
-            best, choice = either(wins, element, best), jnp.where(wins, own, choice)
+            best = either(wins, element, best)
+            choice = own if own is choice else jnp.where(wins, own, choice)
         return best, choice

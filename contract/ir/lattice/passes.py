@@ -17,7 +17,7 @@ import numpy as np
 
 from contract.ir.lattice.cell import Cell, Place
 from contract.ir.lattice.grid import Seed
-from semiring.expression import Expression, node, trace, walk
+from semiring.expression import Expression, Node, node, trace, walk
 
 _FLAGS = (np.dtype(bool),) * (len(Place._fields) + 1)
 
@@ -34,7 +34,9 @@ class Passes(NamedTuple):
     slots: Expression
     suspects: Expression
     kept: Expression
-    """The choices if a path is wanted, and what the backward pass needs if a gradient is."""
+    """What the choices need if a path is wanted, and what the backward pass does if a gradient is."""
+    choices: Expression
+    """Each state's best link, as a function of the kept flags and of whether the cell is first."""
     sent: Expression
     gradients: Expression
 
@@ -80,8 +82,9 @@ def passes_of(cell: Cell, traces_back: bool, seed: Seed | None) -> Passes:
         slots, suspects, choices, sent, gradients = _grouped(trace(both, dtypes), counts)
     arguments = [node("input", dtype, index=i) for i, dtype in enumerate(dtypes)]
     sources, inputs, flags, received = _grouped(arguments, map(len, groups))
-    kept = choices + _needed(sent + gradients, (*received, flags[-1]), flags)
-    return Passes(sources, inputs, flags, received, slots, suspects, kept, sent, gradients)
+    kept = tuple(x for x in walk(choices, _is_flag) if _is_flag(x) and x not in flags)
+    kept += _needed(sent + gradients, (*received, flags[-1]), flags)
+    return Passes(sources, inputs, flags, received, slots, suspects, kept, choices, sent, gradients)
 
 
 def dependents(roots: Expression, arguments: Expression) -> set[Any]:
@@ -91,6 +94,10 @@ def dependents(roots: Expression, arguments: Expression) -> set[Any]:
         if not found.isdisjoint(each.args):
             found.add(each)
     return found
+
+
+def _is_flag(each: Node) -> bool:
+    return each.dtype == bool and each.op != "constant"
 
 
 def _needed(roots: Expression, late: Expression, free: Expression) -> Expression:

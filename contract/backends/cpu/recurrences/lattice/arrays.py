@@ -6,10 +6,16 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from contract.backends.cpu.recurrences.lattice.stripes import Stripes
 from contract.backends.cpu.recurrences.lattice.transposes import clearing, packing, unpacking
 from contract.backends.llvm.builder import I64, Value
 from contract.backends.llvm.memory import Pointer, stack
+from contract.backends.llvm.operations import convert
+
+_TOTAL = np.dtype("float64")
+"""The gradient in a row's one entry is summed a tile at a time, and the tiles are summed in this."""
 
 
 class Array:
@@ -81,6 +87,9 @@ class Gradient(Array):
         if self.tile is None:
             nothing = function.constant(0, self.start.dtype, self.lanes)
             self._sums = [function.variable(nothing) for _ in range(stripes.tiling.vectors)]
+            self._totals = stripes.table(_TOTAL)
+            with stripes.vectors() as at:
+                (self._totals + at).store(function.constant(0, _TOTAL, self.lanes))
             return
         width = stripes.layout(self.view).item_stride // stripes.sizes.rows
         with self._rows() as row:
@@ -100,6 +109,10 @@ class Gradient(Array):
 
     def unpack(self, first: Value, count: Value) -> None:
         if self.tile is None:
+            for vector, each in enumerate(self._sums):
+                total = self._totals + vector * self.lanes
+                total.store(total.load(self.lanes) + convert(each.get(), _TOTAL))
+                each.set(0)
             return
         stripes, subroutine = (
             self.stripes,
@@ -113,11 +126,8 @@ class Gradient(Array):
     def leave_stripe(self) -> None:
         if self.tile is not None:
             return
-        sums = self.stripes.table(self.start.dtype)
-        for vector, each in enumerate(self._sums):
-            (sums + vector * self.lanes).store(each.get())
         with self._rows() as row:
-            self.start[self.offsets[row.at]] = sums[row.at]
+            self.start[self.offsets[row.at]] = convert(self._totals[row.at], self.start.dtype)
 
     @contextlib.contextmanager
     def _rows(self) -> Iterator[_Row]:

@@ -90,8 +90,15 @@ def _plan(lattice: Lattice, items: int, target: Target) -> _Plan | None:
     if is_long or not has_kernels(target) or unsupported(passes.expressions):
         return None
     nodes = walk(passes.expressions)
-    lanes = unit_for(target).vector_bytes // max(4, *(x.dtype.itemsize for x in nodes))
-    vectors = max(1 if weight(nodes) > _LONG_CELL else _VECTORS, *(x.down for x in cell.reads))
+    # Doubled states take two registers each, so that the weights still fill one.
+    is_doubled = cell != lattice.cell
+    lanes = (
+        unit_for(target).vector_bytes
+        * (1 + is_doubled)
+        // max(4, *(x.dtype.itemsize for x in nodes))
+    )
+    enough = 1 if weight(nodes) > _LONG_CELL else _VECTORS - is_doubled
+    vectors = max(enough, *(x.down for x in cell.reads))
 
     def option(is_across: bool) -> tuple[float, _Plan]:
         tiling = Tiling(lanes, vectors, is_across)

@@ -19,7 +19,7 @@ import numpy as np
 
 from contract.backends.cpu.recurrences.lattice.stripes import Stripes, Tiling
 from contract.backends.cpu.recurrences.lattice.transposes import TILE
-from contract.backends.llvm.builder import Value
+from contract.backends.llvm.builder import BOOL, I32, I64, Value
 from contract.backends.llvm.memory import CACHE_LINE, Pointer
 from contract.ir.lattice.cell import Read
 
@@ -32,16 +32,20 @@ class Progress:
     """The counter of the present stage. That of the stage before lies one cache line earlier."""
 
     def __init__(self, counter: Pointer, is_shared: Value, is_first: Value) -> None:
-        self._counter, self._is_shared, self._waits = counter, is_shared, is_shared & ~is_first
+        self._counter, self._is_shared, function = counter, is_shared, counter.function
+        # The other counter is read only when its last reading is too low, as that misses the cache.
+        self._seen = function.variable(
+            (is_shared & ~is_first).select(-_FINISHED, function.constant(_FINISHED))
+        )
 
     def wait(self, ticks: Value | int = _FINISHED) -> None:
         function, before = self._counter.function, self._counter + -CACHE_LINE // 8
-        with function.when(self._waits):
-            looks = function.variable(0)
-            with function.repeat(lambda: before.acquire() < ticks):
-                looks.set(looks.get() + 1)
-                with function.when(looks.get() > _SPINS):
-                    function.call("sched_yield", [])
+        looks = function.variable(0)
+        with function.repeat(lambda: self._seen.get() < ticks):
+            self._seen.set(before.acquire())
+            looks.set(looks.get() + 1)
+            with function.when(looks.get() > _SPINS):
+                function.call("sched_yield", [])
 
     def publish(self, ticks: Value) -> None:
         with self._counter.function.when(self._is_shared):
@@ -54,19 +58,35 @@ class Progress:
 
 
 class Record:
-    """Vectors of several dtypes, laid out one after another."""
+    """Vectors of several dtypes, laid out one after another. A flag takes one bit."""
 
     def __init__(self, dtypes: Sequence[np.dtype], lanes: int) -> None:
         self.dtypes, self._offsets, self.bytes = dtypes, [], 0
-        widest = max([dtype.itemsize * lanes for dtype in dtypes], default=1)
-        for size in (dtype.itemsize * lanes for dtype in dtypes):
+        self._lanes, self._mask = lanes, np.dtype(f"uint{max(lanes, 8)}")
+        sizes = [-(-lanes // 8) if dtype == BOOL else dtype.itemsize * lanes for dtype in dtypes]
+        for size in sizes:
             self._offsets.append(self.bytes + -self.bytes % size)
             self.bytes = self._offsets[-1] + size
-        self.bytes += -self.bytes % widest
+        self.bytes += -self.bytes % max(sizes, default=1)
 
-    def field(self, record: Pointer, i: int) -> Pointer:
+    def load(self, record: Pointer, i: int) -> Value:
         """Field `i` of the record that starts at this byte."""
-        return Pointer(record.function, (record + self._offsets[i]).name, self.dtypes[i])
+        if self.dtypes[i] != BOOL:
+            return self._field(record, i).load(self._lanes)
+        bits = record.function.constant([1 << k for k in range(self._lanes)], I32, self._lanes)
+        return (bits & self._field(record, i).load().resize(I32)).equals(bits)
+
+    def flag(self, record: Pointer, i: int, lane: Value) -> Value:
+        """One lane of a field of flags."""
+        return ((self._field(record, i).load().resize(I64) >> lane) & 1).differs(0)
+
+    def store(self, record: Pointer, i: int, value: Value) -> None:
+        stored = value.bits().resize(self._mask) if self.dtypes[i] == BOOL else value
+        self._field(record, i).store(stored)
+
+    def _field(self, record: Pointer, i: int) -> Pointer:
+        dtype = self._mask if self.dtypes[i] == BOOL else self.dtypes[i]
+        return Pointer(record.function, (record + self._offsets[i]).name, dtype)
 
 
 class Border:
@@ -114,8 +134,7 @@ class Front:
         """Before the first stripe, every row is blank."""
         with self.function.loop(-self._border.margin, self._latest + 1) as tick:
             for i, (slot, _) in enumerate(self._border.entries):
-                blank = self._blank[slot]
-                self._entry(tick, i).store(blank if self._tiling.is_across else blank.lane(0))
+                self._hand_on(tick, i, self._blank[slot], 0)
 
     @contextlib.contextmanager
     def tiles(self, progress: Progress) -> Iterator[tuple[Value, Value]]:
@@ -128,6 +147,10 @@ class Front:
                 self.advance([self._blank] * self._tiling.vectors)
         with self.function.loop(first, stop, TILE) as tick:
             self._ticks = tick, stop.min(tick + TILE)
+            progress.wait(self._ticks[1] + rows)
+            # Another core may have written the border, which can arrive while the tile is packed.
+            with self.function.loop(0, TILE * self._border.record.bytes + 1, CACHE_LINE) as at:
+                (self._at(tick) + at).prefetch()
             yield self._turned(*self._ticks)[0], self._ticks[1] - tick
 
     def each_time(
@@ -146,7 +169,6 @@ class Front:
             with function.loop(since, until) as self._tick:
                 body(self._latest - self._tick if self._is_backward else self._tick)
 
-        progress.wait(stop + self._tiling.rows)
         if inner is None:
             run(step, first, stop)
         else:
@@ -173,18 +195,21 @@ class Front:
         edge, shift = (0, 1) if self._is_backward else (lanes - 1, -1)
         order = [i + shift if 0 <= i + shift < lanes else lanes + i for i in range(lanes)]
         for i, (slot, up) in enumerate(self._border.entries):
-            own, above = vectors[-up][slot], self._entry(self._tick, i).load(tiling.items)
+            own, above = vectors[-up][slot], self._border.record.load(self._at(self._tick), i)
             new[slot, -up] = above if tiling.is_across else own.shuffle(order, above.splat(lanes))
-            handed = own if tiling.is_across else own.lane(edge)
-            self._entry(self._tick - tiling.rows, i).store(handed)
+            self._hand_on(self._tick - tiling.rows, i, own, edge)
         for (slot, age, position), variable in self._history.items():
             variable.set(
                 self._history[slot, age - 1, position].get() if age > 1 else new[slot, position]
             )
 
-    def _entry(self, tick: Value, i: int) -> Pointer:
-        record = self._border.record
-        return record.field(self._memory + tick * record.bytes, i)
+    def _at(self, tick: Value) -> Pointer:
+        return self._memory + tick * self._border.record.bytes
+
+    def _hand_on(self, tick: Value, i: int, vector: Value, edge: int) -> None:
+        """Write an entry of the border: a vector across items, or else its lane `edge`."""
+        handed = vector if self._tiling.is_across else vector.lane(edge)
+        self._border.record.store(self._at(tick), i, handed)
 
     def _turned(self, first: Value, stop: Value) -> tuple[Value, Value]:
         """A range of times as one of ticks, or the other way round."""

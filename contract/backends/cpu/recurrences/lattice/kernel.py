@@ -52,6 +52,7 @@ class _Kernel:
         function = self.function = Function("kernel", 3)
         self.design, self.passes, self.lanes = design, design.passes, design.tiling.lanes
         self.vectors, cell = range(design.tiling.vectors), design.cell
+        self.record = design.kept
         addresses, words, self.task = function.args
         moving = design.seed.inputs if design.seed else ()
         values, slopes = cell.value_dtypes, [cell.inputs[i] for i in moving]
@@ -131,8 +132,9 @@ class _Kernel:
             self._evaluate(passes.slots + suspects + passes.kept, cases)
             self._note([known[x] & known[passes.flags[0]] for known in cases for x in suspects])
             for vector, known in enumerate(cases):
-                for each, field in zip(passes.kept, self._kept_at(stripe, t, vector)):
-                    field.store(known[each])
+                at = self._kept_at(stripe, t, vector)
+                for i, each in enumerate(passes.kept):
+                    self.record.store(at, i, known[each])
             front.advance([[known[x] for x in passes.slots] for known in cases])
             if is_interior:
                 return
@@ -192,7 +194,8 @@ class _Kernel:
         def step(t: Value) -> None:
             now, cases = t.resize(I32).splat(self.lanes), []
             for vector in self.vectors:
-                kept = [field.load(self.lanes) for field in self._kept_at(stripe, t, vector)]
+                at = self._kept_at(stripe, t, vector)
+                kept = [self.record.load(at, i) for i in range(len(passes.kept))]
                 given = *front.sources(vector), *stripes.flags(vector, now), *kept
                 cases.append(dict(zip(passes.received + passes.flags + passes.kept, given)))
             self._evaluate(passes.sent + passes.gradients, cases)
@@ -208,10 +211,9 @@ class _Kernel:
         for array in self.gradients:
             array.leave_stripe()
 
-    def _kept_at(self, stripe: Value, t: Value, vector: int) -> list[Pointer]:
-        record, time = self.design.kept, stripe * self.sizes.times - self.stripes.first + t
-        start = self.kept + time * (len(self.vectors) * record.bytes) + vector * record.bytes
-        return [record.field(start, i) for i in range(len(record.dtypes))]
+    def _kept_at(self, stripe: Value, t: Value, vector: int) -> Pointer:
+        time, size = stripe * self.sizes.times - self.stripes.first + t, self.record.bytes
+        return self.kept + time * (len(self.vectors) * size) + vector * size
 
     def _evaluate(self, roots: Expression, cases: list[Bindings]) -> None:
         """Add `roots` to the bindings of each vector. Long expressions are interleaved."""

@@ -6,6 +6,7 @@ from contract.backends.cpu.recurrences.lattice.memory import Design
 from contract.backends.cpu.recurrences.lattice.stripes import Stripes
 from contract.backends.llvm.builder import I32, I64, Value
 from contract.backends.llvm.memory import Pointer, stack
+from contract.backends.llvm.operations import evaluate
 from contract.ir.lattice.grid import PATH_COLUMNS
 from contract.ir.lattice.walks import BEGIN
 
@@ -14,19 +15,12 @@ def trace_back(
     design: Design, stripes: Stripes, firsts: Pointer, kept: Pointer, paths: Pointer
 ) -> None:
     """Write the path of each item of the group. `firsts` has the first time of each stripe."""
-    function, tiling, sizes, links = (
-        stripes.function,
-        design.tiling,
-        stripes.sizes,
-        design.cell.links,
-    )
+    function, tiling, sizes = stripes.function, design.tiling, stripes.sizes
+    links, passes = design.cell.links, design.passes
     most, record = max(map(len, links)), design.kept
     steps = [x for own in links for link in (own * most)[:most] for x in link[:3]]
     table = stack(function, I32, len(steps))
     table.store(function.constant(steps, I32, len(steps)))
-    fields = stack(function, I64, len(links))
-    for k in range(len(links)):
-        fields[k] = record.field(kept, k).address
     room = (sizes.rows + sizes.columns - 1) * PATH_COLUMNS
 
     with function.loop(0, tiling.items) as member:
@@ -50,8 +44,12 @@ def trace_back(
             time = stripe * sizes.times + j.get() + row - firsts[stripe]
             at = (time * tiling.vectors + row % tiling.vectors) * record.bytes
             lane = member if tiling.is_across else row // tiling.vectors
-            choice = Pointer.to(fields[state.get()] + at, record.dtypes[0])[lane].resize(I64)
-            link = table + (state.get() * most + choice) * 3
+            known = {x: record.flag(kept + at, k, lane) for k, x in enumerate(passes.kept)}
+            known[passes.flags[1]] = (i.get() | j.get()).equals(0)
+            choice, *others = evaluate(function, passes.choices, known, 1)
+            for k, other in enumerate(others, 1):
+                choice = state.get().equals(k).select(other, choice)
+            link = table + (state.get() * most + choice.resize(I64)) * 3
             down, right, source = (link[k].resize(I64) for k in range(3))
             i.set(i.get() - down)
             j.set(j.get() - right)
