@@ -96,8 +96,10 @@ def lattice(
                 walks, offsets, batch, own_band, columns, is_tempered, current_target()
             )
             # A cell takes the temperature itself, so the executor is shown only the base.
-            accepted = accepted._replace(signature=signature.outer)
-            return execute(_lattice, (request, signature.outer.without_shapes), accepted, lengths)
+            accepted = accepted._replace(signature=signature.external)
+            return execute(
+                _lattice, (request, signature.external.without_shapes), accepted, lengths
+            )
 
 
 def _lattice(request: _Request, signature: Signature, *arguments: Any) -> Any:

@@ -34,7 +34,7 @@ class Passes(NamedTuple):
     slots: Expression
     suspects: Expression
     kept: Expression
-    """What the choices need if a path is wanted, and what the backward pass does if a gradient is."""
+    """What the choices need, if a path is wanted, or what the backward pass needs."""
     choices: Expression
     """Each state's best link, as a function of the kept flags and of whether the cell is first."""
     sent: Expression

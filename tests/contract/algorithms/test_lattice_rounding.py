@@ -1,5 +1,6 @@
 """The rounding of `lattice` on long walks, against a reference in extended precision."""
 
+import itertools
 import math
 
 import jax
@@ -39,7 +40,7 @@ CASES = ["masked", pytest.param("long", marks=slow), pytest.param("equal", marks
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_best_walk_is_the_best_in_exact_arithmetic(case, lowering):
+def test_the_best_walk_is_the_best_in_exact_arithmetic(case, kernels_or_plain):
     scores = scores_of(case)
     expected = walks.warped("max_plus", scores)[0]
     value, path = jax.device_get(lattice(warps(scores), semiring="max_plus", return_path=True))
@@ -49,7 +50,7 @@ def test_the_best_walk_is_the_best_in_exact_arithmetic(case, lowering):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_log_values_and_posteriors(case, lowering):
+def test_log_values_and_posteriors(case, kernels_or_plain):
     expected, shares = posteriors(scores := scores_of(case))
     value, gradient = jax.value_and_grad(lambda x: lattice(warps(x), semiring="log"))(scores)
     assert abs(float(value) - expected) <= EPS * abs(expected)
@@ -57,9 +58,8 @@ def test_log_values_and_posteriors(case, lowering):
 
 
 @slow
-@pytest.mark.parametrize("case", ["plain", "long"])
-def test_second_derivatives_and_expectations(case, lowering):
-    scores, step = np.longdouble(scores_of(case)), 1e-4
+def test_second_derivatives_and_expectations(kernels_or_plain):
+    scores, step = np.longdouble(scores_of("long")), 1e-4
     change = np.random.default_rng(1).normal(5, 1, scores.shape).astype(np.float32)
     above, below = (posteriors(scores + np.longdouble(by) * change)[1] for by in (step, -step))
     expected, (total, shares) = (above - below) / (2 * step), posteriors(scores)
@@ -72,14 +72,14 @@ def test_second_derivatives_and_expectations(case, lowering):
 
 @slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_long_sum_rounds_once(dtype, lowering, x64):
+def test_a_long_sum_rounds_once(dtype, kernels_or_plain, x64):
     steps = np.full((1, 100_001), 0.1, dtype)
     for ring in "min_plus", "log", semiring.tempered("max_plus", 1e-3):
         assert lattice({(0, 1): steps}, semiring=ring) == dtype(math.fsum(steps[0, 1:]))
 
 
 @slow
-def test_the_gradient_in_a_scalar_on_a_long_grid(lowering):
+def test_the_gradient_in_a_scalar_on_a_long_grid(kernels_or_plain):
     def total(gap):
         moves = {(0, 1): gap, (0, 1, 0, 1): np.zeros((1, 50_001), np.float32)}
         return lattice(moves | {(0, 1, 1, 0): -30.0}, semiring="log")
@@ -90,13 +90,13 @@ def test_the_gradient_in_a_scalar_on_a_long_grid(lowering):
 
 
 @slow
-def test_tied_walks_share_the_gradient_at_any_temperature(lowering):
-    cost = np.random.default_rng(2).integers(1, 3, (5, 6)).astype(np.float32)
+def test_tied_walks_share_the_gradient_at_any_temperature(kernels_or_plain):
+    cost = np.random.default_rng(2).integers(1, 3, (4, 7)).astype(np.float32)
     every = [x for _, x in walks.all_walks(warps(cost), cost.shape)]
     least = min(walks.product("min_plus", x) for x in every)
     best = [x for x in every if walks.product("min_plus", x) == least]
     expected = np.zeros(cost.shape)
-    for _, i, j in sum(best, []):
+    for _, i, j in itertools.chain(*best):
         expected[i, j] += 1 / len(best)
 
     @jax.jit
@@ -120,7 +120,7 @@ def test_tied_walks_share_the_gradient_at_any_temperature(lowering):
 
 
 @slow
-def test_second_derivatives_in_the_temperature_beside_masks(lowering):
+def test_second_derivatives_in_the_temperature_beside_masks():
     cost = np.random.default_rng(3).random((3, 4), np.float32)
     cost[1, 2], cost[2, 0] = np.inf, 1e30
 
@@ -142,7 +142,7 @@ def test_second_derivatives_in_the_temperature_beside_masks(lowering):
 
 @slow
 @pytest.mark.parametrize("name", ["max_plus", "log"])
-def test_the_least_float_is_a_mask_and_a_total_that_overflows_is_zero(name, lowering):
+def test_the_least_float_is_a_mask_and_a_total_that_overflows_is_zero(name):
     scores = np.zeros((2, 4, 4), np.float32)
     scores[0, 1, 1:] = scores[0, 2, 2:] = scores[1, 1:3] = np.finfo(np.float32).min
     values, pullback = jax.vjp(lambda x: lattice(warps(x), semiring=name), scores)

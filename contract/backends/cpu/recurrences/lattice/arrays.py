@@ -15,7 +15,7 @@ from contract.backends.llvm.memory import Pointer, stack
 from contract.backends.llvm.operations import convert
 
 _TOTAL = np.dtype("float64")
-"""The gradient in a row's one entry is summed a tile at a time, and the tiles are summed in this."""
+"""A gradient along a row is summed a tile at a time, and the tiles are summed in this dtype."""
 
 
 class Array:
