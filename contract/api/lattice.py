@@ -11,12 +11,13 @@ import numpy as np
 
 from contract.algorithms.lattice.bands import Band, stored, stored_diagonals
 from contract.algorithms.lattice.solve import Problem, numbers_for
+from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
 from contract.api.executor import execute
 from contract.api.explicit_axes import batch_cuts, with_batch_cut
 from contract.api.guards import check_products
 from contract.api.intake import accept
-from contract.api.lattice_arguments import Offsets, Shape, checked, walks_of
+from contract.api.lattice_arguments import Moves, Offsets, Shape, checked, parsed, radius_of
 from contract.api.lengths import clipped
 from contract.api.tempering import temperature
 from contract.api.widening import widened_for_sums
@@ -29,6 +30,8 @@ from semiring.definition import Semiring
 from semiring.elements import Parts
 from semiring.laws import LawGroup
 from semiring.registry import get
+
+_CALL = "lattice(moves)"
 
 
 class _Request(NamedTuple):
@@ -77,29 +80,34 @@ def lattice(
     (2, [[0, 0], [1, 1], [2, 2], [-1, -1], [-1, -1]])
     """
     ring = get(semiring)
-    with error_prefix("lattice(moves)"):
-        walks, weights, has_states = walks_of(moves, start, final)
-        with weights.named_in_errors():
-            accepted = accept(weights.operands, ring, widened_for_sums)
-            signature = accepted.signature
-            if return_path and not signature.algebra.selects:
-                raise ValueError(
-                    f'semiring "{ring.name}" adds walks up and does not select one, so it has no '
-                    "path. Use one whose add is max or min."
-                )
-            batch, own_band, lengths = checked(walks, weights, signature.shapes, lengths, band)
-            check_products(accepted, frozenset([LawGroup.DISTRIBUTES]))
-            columns = (2 + has_states) * bool(return_path)
-            offsets = tuple(weights.offsets)
-            is_tempered = signature.hard is not None
-            request = _Request(
-                walks, offsets, batch, own_band, columns, is_tempered, current_target()
+    with error_prefix(_CALL):
+        own, weights = parsed(moves, start, final)
+        static = own, radius_of(band), bool(return_path)
+    if lengths is None:  # Lengths are checked by their values, which the fast path would hide.
+        return fast_call(_checked, (*static, None), ring)(*weights)
+    return _checked(*static, lengths, ring, *weights)
+
+
+def _checked(
+    moves: Moves, radius: int | None, has_path: bool, lengths: Any, ring: Semiring, *weights: Any
+) -> Any:
+    with error_prefix(_CALL), moves.named_in_errors():
+        accepted = accept(weights, ring, widened_for_sums)
+        signature, is_tempered = accepted.signature, accepted.signature.hard is not None
+        if has_path and not signature.algebra.selects:
+            raise ValueError(
+                f'semiring "{ring.name}" adds walks up and does not select one, so it has no '
+                "path. Use one whose add is max or min."
             )
-            # A cell takes the temperature itself, so the executor is shown only the base.
-            accepted = accepted._replace(signature=signature.external)
-            return execute(
-                _lattice, (request, signature.external.without_shapes), accepted, lengths
-            )
+        batch, band, lengths = checked(moves, signature.shapes, lengths, radius)
+        check_products(accepted, frozenset([LawGroup.DISTRIBUTES]))
+        columns = (2 + moves.has_states) * has_path
+        request = _Request(
+            moves.walks, moves.offsets, batch, band, columns, is_tempered, current_target()
+        )
+        # A cell takes the temperature itself, so the executor is shown only the base.
+        accepted = accepted._replace(signature=signature.external)
+        return execute(_lattice, (request, signature.external.without_shapes), accepted, lengths)
 
 
 def _lattice(request: _Request, signature: Signature, *arguments: Any) -> Any:

@@ -8,7 +8,7 @@ import math
 import operator
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,29 +25,19 @@ Offsets = tuple[int, ...] | None
 _MOST_DIAGONALS = 1 << 30
 """Rows and columns are counted in int32, with room for their sums."""
 
+Ends = int | tuple[tuple[Any, int], ...] | None
+"""The number of the weight in `start` or `final`, or pairs of a state and such a number."""
 
-class Weights:
-    """The distinct weights of a call, in the order in which they are met."""
 
-    def __init__(self) -> None:
-        self.operands: list[Any] = []
-        self.offsets: list[Offsets] = []
-        self.names: list[str] = []
-        self._numbers: dict[int, int] = {}
+class Moves(NamedTuple):
+    """What `moves`, `start` and `final` say, apart from the entries of their weights."""
 
-    def number(self, weight: Any, name: str) -> int:
-        if id(weight) not in self._numbers:
-            is_banded = isinstance(weight, Banded)
-            if isinstance(weight, Structured) and not is_banded:
-                raise TypeError(
-                    f"{name} is a {type(weight).__name__}, but a weight is dense or banded. Call "
-                    ".todense(fill), with the semiring's zero as fill."
-                )
-            self._numbers[id(weight)] = len(self.operands)
-            self.operands.append(weight.stored if is_banded else weight)
-            self.offsets.append(weight.offsets if is_banded else None)
-            self.names.append(name)
-        return self._numbers[id(weight)]
+    walks: Walks
+    has_states: bool
+    """True if any state is named."""
+    offsets: tuple[Offsets, ...]
+    names: tuple[str, ...]
+    """For each weight, the argument in which it is first met."""
 
     @contextlib.contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -61,41 +51,71 @@ class Weights:
             raise
 
 
-def walks_of(moves: Any, start: Any, final: Any) -> tuple[Walks, Weights, bool]:
-    """The walks, their weights, and True if any state is named."""
+def parsed(moves: Any, start: Any, final: Any) -> tuple[Moves, list[Any]]:
+    """The moves and ends, and what their distinct weights store."""
     if not isinstance(moves, Mapping) or not moves:
         found = "empty" if isinstance(moves, Mapping) else f"a {type(moves).__name__}"
         raise (ValueError if isinstance(moves, Mapping) else TypeError)(
             f"moves is {found}, but must be a dict from steps to weights, such as "
             "{(1, 0): cost, (0, 1): cost, (1, 1): cost}."
         )
-    weights, into = Weights(), []
-    for key, weight in moves.items():
-        down, right, source, target = _move(key)
-        into.append((target, Link(down, right, source, weights.number(weight, f"moves[{key}]"))))
-    ends = {"start": start, "final": final}
-    by_state = {
-        name: {_state(k, name): weights.number(x, f"{name}[{k}]") for k, x in end.items()}
-        for name, end in ends.items()
-        if isinstance(end, Mapping)
-    }
-    count = 1 + max(max(target, link.source) for target, link in into)
-    for name, own in by_state.items():
-        if not own or max(own) >= count:
-            found = f"names state {max(own)}" if own else "is an empty dict"
-            raise ValueError(f"{name} {found}, but the moves have the states 0 to {count - 1}.")
-    has_states = bool(by_state) or any(len(key) > 2 for key in moves)
-    for name, states in ("start", [0]), ("final", range(count)):
-        if ends[name] is not None and name not in by_state:
-            by_state[name] = dict.fromkeys(states, weights.number(ends[name], name))
-    starts, finals = (
-        tuple(map(by_state[name].get, range(count))) if name in by_state else None for name in ends
-    )
-    links = tuple(tuple(link for target, link in into if target == k) for k in range(count))
-    return Walks(links, starts, finals, len(weights.operands)), weights, has_states
+    weights: dict[int, tuple[int, Any, str]] = {}
+
+    def number(weight: Any, name: str) -> int:
+        return weights.setdefault(id(weight), (len(weights), weight, name))[0]
+
+    def numbered(given: Any, name: str) -> Any:
+        if isinstance(given, Mapping):
+            return tuple([(key, number(x, f"{name}[{key}]")) for key, x in given.items()])
+        return None if given is None else number(given, name)
+
+    numbers = numbered(moves, "moves"), numbered(start, "start"), numbered(final, "final")
+    _, given, names = zip(*weights.values())
+    offsets = tuple(map(_offsets, given, names))
+    operands = [x if own is None else x.stored for x, own in zip(given, offsets)]
+    return Moves(*_walks(*numbers, len(weights)), offsets, names), operands
+
+
+def _offsets(weight: Any, name: str) -> Offsets:
+    if not isinstance(weight, Structured):
+        return None
+    if not isinstance(weight, Banded):
+        raise TypeError(
+            f"{name} is a {type(weight).__name__}, but a weight is dense or banded. Call "
+            ".todense(fill), with the semiring's zero as fill."
+        )
+    return weight.offsets
 
 
 @functools.lru_cache(maxsize=256)
+def _walks(
+    moves: tuple[tuple[Any, int], ...], start: Ends, final: Ends, weights: int
+) -> tuple[Walks, bool]:
+    """The walks over so many numbered weights, and True if any state is named."""
+    into = []
+    for key, weight in moves:
+        down, right, source, target = _move(key)
+        into.append((target, Link(down, right, source, weight)))
+    states = range(1 + max(max(target, link.source) for target, link in into))
+
+    def by_state(ends: Ends, name: str, default: range) -> tuple[int | None, ...] | None:
+        if ends is None:
+            return None
+        if isinstance(ends, int):
+            return tuple(ends if state in default else None for state in states)
+        own = {_state(state, name): weight for state, weight in ends}
+        if not own or max(own) not in states:
+            found = f"names state {max(own)}" if own else "is an empty dict"
+            raise ValueError(f"{name} {found}, but the moves have the states 0 to {states[-1]}.")
+        return tuple(map(own.get, states))
+
+    links = tuple(tuple(link for target, link in into if target == state) for state in states)
+    walks = Walks(
+        links, by_state(start, "start", range(1)), by_state(final, "final", states), weights
+    )
+    return walks, tuple in (type(start), type(final)) or any(len(key) > 2 for key, _ in moves)
+
+
 def _move(key: Any) -> tuple[int, ...]:
     if not isinstance(key, tuple) or len(key) not in (2, 4):
         raise ValueError(
@@ -121,12 +141,12 @@ def _state(state: Any, name: str) -> int:
 
 
 def checked(
-    walks: Walks, weights: Weights, shapes: tuple[Shape, ...], lengths: Any, band: Any
+    moves: Moves, shapes: tuple[Shape, ...], lengths: Any, radius: int | None
 ) -> tuple[Shape, Band, Any]:
     """The shape of the batch, the band, and the lengths as an argument."""
-    offsets = tuple(weights.offsets)
-    *batch, rows, columns = _whole_shape(shapes, offsets, tuple(weights.names))
-    radius = None if band is None else min(_radius(band), rows + columns)
+    walks, _, offsets, names = moves
+    *batch, rows, columns = _whole_shape(shapes, offsets, names)
+    radius = radius and min(radius, rows + columns)
     slack = max(rows - columns, 0), max(columns - rows, 0)
     if lengths is not None:
         lengths, slack = _accept_both(lengths, rows, columns)
@@ -166,7 +186,9 @@ def _whole_shape(
     return whole
 
 
-def _radius(band: Any) -> int:
+def radius_of(band: Any) -> int | None:
+    if band is None:
+        return None
     if isinstance(band, bool) or np.iterable(band):
         raise TypeError(f"band must be one integer, its radius, not {band!r}.")
     (radius,) = as_integers(band, "band")

@@ -82,6 +82,10 @@ def passes_of(cell: Cell, traces_back: bool, seed: Seed | None) -> Passes:
         slots, suspects, choices, sent, gradients = _grouped(trace(both, dtypes), counts)
     arguments = [node("input", dtype, index=i) for i, dtype in enumerate(dtypes)]
     sources, inputs, flags, received = _grouped(arguments, map(len, groups))
+    if cell.value_dtypes != tuple(cell.slots[slot] for slot in cell.value):
+        # Doubled states only select and add, so each message is 0 or 1, and needs no more digits.
+        (narrow,) = cell.value_dtypes
+        received, sent, gradients = (_in_dtype(x, narrow) for x in (received, sent, gradients))
     kept = tuple(x for x in walk(choices, _is_flag) if _is_flag(x) and x not in flags)
     kept += _needed(sent + gradients, (*received, flags[-1]), flags)
     return Passes(sources, inputs, flags, received, slots, suspects, kept, choices, sent, gradients)
@@ -98,6 +102,17 @@ def dependents(roots: Expression, arguments: Expression) -> set[Any]:
 
 def _is_flag(each: Node) -> bool:
     return each.dtype == bool and each.op != "constant"
+
+
+def _in_dtype(roots: Expression, dtype: np.dtype) -> Expression:
+    """`roots` with all their floats in `dtype`. The flags that they read stay as they are."""
+    new: dict[Node, Node] = {}
+    for old in walk(roots, _is_flag):
+        if old.dtype == bool:
+            new[old] = old
+        else:
+            new[old] = node(old.op, dtype, [new[arg] for arg in old.args], **old.params)
+    return tuple(new[root] for root in roots)
 
 
 def _needed(roots: Expression, late: Expression, free: Expression) -> Expression:

@@ -28,7 +28,7 @@ class Design(NamedTuple):
     def messages(self) -> tuple[list[Any], list[Read]]:
         """The slots and the reads of the backward pass, which has a slot for each message."""
         reads = [self.cell.reads[i] for i in self.cell.moving_reads if self.seed is not None]
-        blank = [self.cell.slots[read.slot].type(0) for read in reads]
+        blank = [x.dtype.type(0) for x in self.passes.received]
         return blank, [read._replace(slot=i) for i, read in enumerate(reads)]
 
     @property
