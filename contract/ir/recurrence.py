@@ -94,6 +94,10 @@ class Wanted(enum.Enum):
     """What the backward pass reads: each state up to a factor, each message, and a flag. Where the
     flag is true they are exponentials. Otherwise the states are elements, the messages 0."""
 
+    @property
+    def traces_back(self) -> bool:
+        return self in (Wanted.PATHS, Wanted.SAMPLES)
+
 
 class Recurrence(NamedTuple):
     """A forward pass over a `Model`, and the trace-back of `paths` paths if it wants any."""
@@ -105,7 +109,7 @@ class Recurrence(NamedTuple):
 
     @property
     def traces_back(self) -> bool:
-        return self.wanted in (Wanted.PATHS, Wanted.SAMPLES)
+        return self.wanted.traces_back
 
     @property
     def ranks(self) -> bool:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import numpy as np
 
 from contract.ir.reducers.base import PruningRule, Reducer, trace_method
 from semiring.algebra import Dtypes
+from semiring.elements import Parts
 from semiring.expression import Expression, Node, inputs_of, walk
 
 _ELEMENTARY = {"exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "tanh"}
@@ -49,17 +53,36 @@ class TracedReducer:
 
 @functools.lru_cache(maxsize=512)
 def traced(reducer: Reducer) -> TracedReducer:
-    merge = trace_method(reducer, lambda inputs, _, a, b: reducer.merge(a, b, inputs))
+    counts: list[int] = []
+
+    def every_method(inputs: Parts, index: Any, a: Parts, b: Parts) -> list[Any]:
+        """A trace has a fixed cost that is more than most methods take, so they share one."""
+        results = (
+            reducer.identity,
+            reducer.absorb(a, inputs, index),
+            reducer.merge(a, b, inputs),
+            reducer.finish(a, inputs),
+            reducer.declines(inputs),
+            reducer.may_matter(inputs),
+        )
+        leaves = [jax.tree.leaves(each) for each in results]
+        counts.extend(map(len, leaves))
+        return leaves
+
+    nodes = iter(trace_method(reducer, every_method))
+    identity, absorb, merge, finish, declines, may_matter = (
+        tuple(itertools.islice(nodes, count)) for count in counts
+    )
     rounds = any(n.op in ("add", "sub", "mul") and n.dtype.kind in "fc" for n in walk(merge))
     return TracedReducer(
         reducer.dtypes,
         reducer.index_dtype,
-        trace_method(reducer, lambda *_: reducer.identity),
-        trace_method(reducer, lambda inputs, index, a, _: reducer.absorb(a, inputs, index)),
+        identity,
+        absorb,
         merge,
-        trace_method(reducer, lambda inputs, _, a, b: reducer.finish(a, inputs)),
-        trace_method(reducer, lambda inputs, *_: reducer.declines(inputs)),
-        trace_method(reducer, lambda inputs, *_: reducer.may_matter(inputs)),
+        finish,
+        declines,
+        may_matter,
         reducer.gate,
         reducer.argmax,
         reducer.sums_products,

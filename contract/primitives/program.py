@@ -15,6 +15,7 @@ from contract.backends import fallback
 from contract.backends.choice import why_plain
 from contract.backends.cpu import call
 from contract.backends.cuda import folds
+from contract.backends.pausing import collector_paused
 from contract.backends.target import Kernels, Target
 from contract.backends.xla.folds import run_plain
 from contract.backends.xla.tiny import MOST_FOLDS
@@ -85,6 +86,7 @@ def _batch(
     return results, [0 if flag else None for flag in mapped]
 
 
+@collector_paused()
 @standard_promotion()
 def _jvp(primals: Sequence[Any], given: Sequence[Any], *, program: Program, target: Target) -> Any:
     primals = [jnp.asarray(x) for x in primals]
@@ -211,6 +213,7 @@ def _through(
     return jax.jvp(partial, ({i: primals[i] for i in tangents},), (tangents,))
 
 
+@collector_paused()
 def _transpose(cotangents: Sequence[Any], *arrays: Any, program: Program, target: Target) -> Any:
     linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
     given = {i: x for i, x in enumerate(cotangents) if type(x) is not ad.Zero}
@@ -231,6 +234,7 @@ def _lower_plain(ctx: Any, *operands: Any, program: Program, target: Target) -> 
     return lower_function(ctx, lambda *xs: data_parallel.run_plain(program, xs, devices), operands)
 
 
+@collector_paused()
 def lower_cpu(ctx: Any, *operands: Any, program: Program, target: Target) -> Any:
     # An exported program must run in a process that has none of this one's kernels.
     if ctx.module_context.lowering_parameters.for_export:

@@ -10,9 +10,10 @@ import abc
 from collections.abc import Sequence
 
 from contract.backends.cpu.recurrences.incoming import DenseMatrix, EdgeList, Packed, Term, add_to
-from contract.backends.cpu.recurrences.sequences import Search, Sequences
+from contract.backends.cpu.recurrences.sequences import Frame, Search, Sequences
 from contract.backends.cpu.recurrences.vectors import Element
-from contract.backends.llvm.builder import BOOL, I32, I64, Value
+from contract.backends.cpu.runtime.launch import SKIPS_NEXT
+from contract.backends.llvm.builder import BOOL, I32, I64, Function, Value
 from contract.backends.llvm.memory import Pointer, load
 from contract.ir.recurrence import Storage
 
@@ -29,6 +30,17 @@ def incoming_for(data: Sequences, zero: Element) -> Packed | DenseMatrix:
     return packed_for(data, zero) or DenseMatrix(data)
 
 
+def build_probe(frame: Frame) -> Function:
+    """A kernel that computes nothing, and skips the band's kernel where that would decline."""
+    assert frame.search is not None
+    data = Sequences(frame)
+    diagonals = Diagonals(data, frame.search)
+    with data.bundles():
+        data.decline_if(diagonals.are_few(at_a_glance=True))
+        data.leave(SKIPS_NEXT)
+    return data.function
+
+
 class Diagonals:
     """Finds the diagonals on which a dense matrix has entries other than zero."""
 
@@ -39,14 +51,17 @@ class Diagonals:
         self.count = self.function.variable(0)
         self.most_entries = data.size * data.size * search.percent // 100
 
-    def are_few(self) -> Value:
-        """Fill `offsets` from the bundle's matrix. True if they hold few enough entries."""
+    def are_few(self, *, at_a_glance: bool = False) -> Value:
+        """Fill `offsets` from the bundle's matrix. True if they hold few enough entries.
+
+        `at_a_glance` reads only the first and the last row, so it may be true of a full matrix.
+        """
         function, size = self.function, self.data.size
         with function.loop(0, size * 2) as at:
             self._is_used[at] = False
         # The first and the last row meet every diagonal, so they soon dismiss a full matrix.
         are_few = function.variable(function.constant(True, BOOL))
-        with function.loop(0, 2) as stage, function.when(are_few.get()):
+        with function.loop(0, 1 if at_a_glance else 2) as stage, function.when(are_few.get()):
             with function.loop(0, size, stage.equals(0).select(size - 1, 1)) as k:
                 self._mark(k)
             are_few.set(self._list() <= self.most_entries)

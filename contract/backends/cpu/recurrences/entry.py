@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contract.backends.cpu.host import THREADS, unit_for
 from contract.backends.cpu.packing.lanes import lanes_for, lanes_within
 from contract.backends.cpu.recurrences import (
+    bands,
     exact,
     exact_backward,
     pruned_transition,
@@ -76,19 +77,20 @@ def forward_call(recurrence: Recurrence, shapes: Shapes, target: Target) -> Call
         widened = widened._replace(split=traced.split, join=traced.join, is_wide=True)
     # A runner-up may lie further behind than the narrow arithmetic can follow.
     own = widened if recurrence.ranks else traced
-    recipes = []
+    recipes, wanted = [], recurrence.wanted
     if scales:
         narrow = _search(recurrence, model, _NARROW_PERCENT)
-        recipes.append(Recipe(scaled_log.build, (frame, recurrence, narrow)))
+        recipes.append(Recipe(scaled_log.build, (frame, wanted, narrow)))
     # In a band, states fall far behind, and products of floats would soon underflow.
     is_wide = own.rescaling is RescalingKind.SCALING or own.is_wide
     if search := _search(recurrence, model, _WIDE_PERCENT if is_wide else _TRIANGLE_PERCENT):
         found = alone._replace(sizes=band, search=search)
-        recipes.append(Recipe(exact.build, (found, recurrence, widened if is_wide else own, False)))
+        banded = Recipe(exact.build, (found, wanted, widened if is_wide else own, False))
+        recipes += _unless_full(found, banded)
     if not own.is_wide:
-        recipes.append(Recipe(exact.build, (alone if scales else frame, recurrence, own, prunes)))
+        recipes.append(Recipe(exact.build, (alone if scales else frame, wanted, own, prunes)))
     if wide:
-        recipes.append(Recipe(exact.build, (alone, recurrence, widened, False)))
+        recipes.append(Recipe(exact.build, (alone, wanted, widened, False)))
     views = [(shape, items // shape[0]) for shape in (*shapes, *(x.shape for x in results))]
     return _call(recipes, cut, describe(model, cut, recurrence.paths, views), shapes, results)
 
@@ -108,13 +110,19 @@ def backward_call(recurrence: Recurrence, shapes: Shapes, target: Target) -> Cal
     alone = alone._replace(inputs=inputs, outputs=dtypes * 2, summed=len(dtypes))
     recipes = [Recipe(scaled_backward.build, (alone._replace(rows=rows),))] * scales
     if search := _search(recurrence, model, _TRIANGLE_PERCENT):
-        recipes.append(Recipe(exact_backward.build, (alone._replace(sizes=band, search=search),)))
+        found = alone._replace(sizes=band, search=search)
+        recipes += _unless_full(found, Recipe(exact_backward.build, (found,)))
     recipes.append(Recipe(exact_backward.build, (alone,)))
     moves = [Buffer((cut.bundles, *model.transition[0][1:]), dtype) for dtype in dtypes]
     steps = [Buffer((items, time, size), dtype) for dtype in dtypes]
     views = [(shape, items // shape[0]) for shape in shapes]
     views += [(x.shape, BY_BUNDLE) for x in moves] + [(x.shape, 1) for x in steps]
     return _call(recipes, cut, describe(model, cut, 1, views), shapes, moves + steps)
+
+
+def _unless_full(frame: Frame, banded: Recipe) -> list[Recipe]:
+    """A band's kernel is large, so a small one goes first and keeps full matrices from it."""
+    return [Recipe(bands.build_probe, (frame._replace(inputs=(), outputs=(), summed=0),)), banded]
 
 
 def _frame(

@@ -29,7 +29,7 @@ from contract.backends.llvm.arithmetic import State
 from contract.backends.llvm.builder import BOOL, Function, Value
 from contract.backends.llvm.memory import Pointer, load, store
 from contract.backends.llvm.operations import apply
-from contract.ir.recurrence import Recurrence, TracedRecurrence, Wanted
+from contract.ir.recurrence import TracedRecurrence, Wanted
 from semiring.expression import Expression
 
 
@@ -43,15 +43,15 @@ class _Converting(Pointer):
         return apply(self.function, self.conversion, [Pointer.load(self, lanes)], lanes)[0]
 
 
-def build(frame: Frame, recurrence: Recurrence, traced: TracedRecurrence, prunes: bool) -> Function:
-    return _Exact(Sequences(frame), recurrence, traced, prunes).build()
+def build(frame: Frame, wanted: Wanted, traced: TracedRecurrence, prunes: bool) -> Function:
+    return _Exact(Sequences(frame), wanted, traced, prunes).build()
 
 
 class _Exact(Forward):
     def __init__(
-        self, data: Sequences, recurrence: Recurrence, traced: TracedRecurrence, prunes: bool
+        self, data: Sequences, wanted: Wanted, traced: TracedRecurrence, prunes: bool
     ) -> None:
-        super().__init__(data, recurrence, tuple(part.dtype for part in traced.one))
+        super().__init__(data, wanted, tuple(part.dtype for part in traced.one))
         self.traced, self.times = traced, StepArithmetic(data, traced.times)
         self.rescaling = RESCALINGS[traced.rescaling](traced, data)
         self.packed = packed_for(data, self.times.zero())
@@ -65,7 +65,7 @@ class _Exact(Forward):
         self.draws = self.best = self.runners_up = None
         if self.wanted is Wanted.SAMPLES:
             self.draws = Draws(predecessors, self.times.product, in_logs=True)
-        elif recurrence.ranks:
+        elif traced.beats:
             self.runners_up = RunnersUp(predecessors, traced)
         elif self.wanted is Wanted.PATHS:
             self.best = Best(predecessors, traced)

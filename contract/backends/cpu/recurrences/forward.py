@@ -9,7 +9,7 @@ from contract.backends.cpu.recurrences.transition import Emit, Transition
 from contract.backends.cpu.recurrences.vectors import Element
 from contract.backends.llvm.builder import Function, Value
 from contract.backends.llvm.memory import Pointer, store
-from contract.ir.recurrence import Recurrence, Wanted
+from contract.ir.recurrence import Wanted
 from semiring.algebra import Dtypes
 
 
@@ -18,12 +18,12 @@ class Forward(abc.ABC):
 
     transition: Transition
 
-    def __init__(self, data: Sequences, recurrence: Recurrence, dtypes: Dtypes) -> None:
-        self.data, self.recurrence, self.wanted = data, recurrence, recurrence.wanted
+    def __init__(self, data: Sequences, wanted: Wanted, dtypes: Dtypes) -> None:
+        self.data, self.wanted = data, wanted
         self.function, self.vectors = data.function, data.vectors
         self.size, self.lanes = data.size, data.lanes
         self._history = []
-        if recurrence.traces_back:
+        if wanted.traces_back:
             self._history = data.allocate(dtypes, data.time * data.size * data.most_rows)
 
     def build(self) -> Function:
@@ -88,7 +88,7 @@ class Forward(abc.ABC):
 
     def _pad(self) -> None:
         function, data = self.function, self.data
-        if self.recurrence.traces_back:
+        if self.wanted.traces_back:
             with function.loop(0, data.paths) as path, function.loop(data.length, data.time) as t:
                 for part in self.extra:
                     part[path * data.time + t] = -1

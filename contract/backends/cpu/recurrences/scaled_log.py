@@ -27,15 +27,15 @@ from contract.backends.cpu.recurrences.vectors import Element
 from contract.backends.llvm.arithmetic import State
 from contract.backends.llvm.builder import BOOL, I64, Function, Value
 from contract.backends.llvm.memory import Pointer, load, store
-from contract.ir.recurrence import Recurrence, Wanted, traced_sum
+from contract.ir.recurrence import Wanted, traced_sum
 
 _SUM_BITS = 26
 """The doublings that are left between the largest product and overflow, for the sum over states."""
 
 
-def build(frame: Frame, recurrence: Recurrence, narrow: Search | None) -> Function:
+def build(frame: Frame, wanted: Wanted, narrow: Search | None) -> Function:
     """The kernel leaves a matrix to the next one if it finds the band `narrow`."""
-    return _ScaledLog(Sequences(frame), recurrence, narrow).build()
+    return _ScaledLog(Sequences(frame), wanted, narrow).build()
 
 
 class Exponentials:
@@ -86,8 +86,8 @@ class Exponentials:
 class _ScaledLog(Forward):
     """A row's true state is the stored one, times the exponential of `offset` and 2**`exponent`."""
 
-    def __init__(self, data: Sequences, recurrence: Recurrence, narrow: Search | None) -> None:
-        super().__init__(data, recurrence, data.frame.dtypes)
+    def __init__(self, data: Sequences, wanted: Wanted, narrow: Search | None) -> None:
+        super().__init__(data, wanted, data.frame.dtypes)
         function, dtypes, size = self.function, data.frame.dtypes, self.size
         self.dtype, self.parts, self.scaled = dtypes[0], len(dtypes), Exponentials(data)
         self.size_bits = size.like(64) - size.intrinsic("ctlz", function.constant(False, BOOL))

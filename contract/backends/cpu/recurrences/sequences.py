@@ -104,7 +104,10 @@ class Sequences:
 
     def decline_if(self, condition: Value) -> None:
         with self.function.when(condition):
-            self._heap.leave(DECLINED)
+            self.leave(DECLINED)
+
+    def leave(self, status: int) -> None:
+        self._heap.leave(status)
 
     @contextlib.contextmanager
     def bundles(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ import numpy as np
 
 from contract.backends.cpu.runtime import ffi, table
 from contract.backends.cpu.runtime.heap import HUGE_PAGE, prefer_huge_pages
-from contract.backends.cpu.runtime.launch import DECLINED, DONE, OUT_OF_MEMORY
+from contract.backends.cpu.runtime.launch import DECLINED, DONE, OUT_OF_MEMORY, SKIPS_NEXT
 from contract.backends.llvm.builder import I64, Function, Value
 from contract.backends.llvm.memory import Pointer, stack
 from contract.ir.program import Buffer
@@ -112,7 +112,9 @@ def _work() -> Function:
             with function.when(kernel.differs(0)):
                 arguments = [(queue + _QUEUE_HEADER).address, words.address, task.get()]
                 status.set(function.call_address(kernel, arguments))
-            tried.set(tried.get() + 1)
+            skips = status.get().equals(SKIPS_NEXT)
+            tried.set(tried.get() + skips.resize(I64) + 1)
+            status.set(skips.select(DECLINED, status.get()))
         with function.when(status.get().differs(DONE)):
             (queue + _FAILED).fetch_add(1)
         (queue + _FINISHED).fetch_add(1)

@@ -17,8 +17,11 @@ from contract.backends.llvm.memory import Pointer
 from contract.ir.program import Buffer
 from semiring.algebra import Dtypes
 
-DONE, DECLINED, OUT_OF_MEMORY = range(3)
-"""A kernel's status. A fast kernel declines a task with data that it gets wrong, such as NaN."""
+DONE, DECLINED, SKIPS_NEXT, OUT_OF_MEMORY = range(4)
+"""A kernel's status. A fast kernel declines a task with data that it gets wrong, such as NaN.
+
+`SKIPS_NEXT` also declines on behalf of the next kernel, which then need not be compiled.
+"""
 
 
 class Recipe(NamedTuple):
