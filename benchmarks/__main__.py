@@ -2,6 +2,7 @@
 
 A suite is a module of `benchmarks.suites` with a function `cases()` that yields `Case`s. It may
 set `ENVIRONMENT`, such as a number of simulated devices, so each runs in a process of its own.
+A suite that does not time repeated calls has a function `report(only)`, which prints its table.
 """
 
 import argparse
@@ -29,7 +30,10 @@ def main() -> int:
     suite = importlib.import_module(f"benchmarks.suites.{chosen[0]}")
     os.environ.update(getattr(suite, "ENVIRONMENT", {}))
     print(f"\n## {chosen[0]}\n\n{timing.machine()}\n")
-    timing.report(case for case in suite.cases() if arguments.only in case.name)
+    if hasattr(suite, "report"):
+        suite.report(arguments.only)
+    else:
+        timing.report(case for case in suite.cases() if arguments.only in case.name)
     return 0
 
 

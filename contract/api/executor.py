@@ -11,6 +11,7 @@ import jax
 from contract.api.intake import Accepted, are_numpy
 from contract.api.narrowing import check_range, narrow, narrow_together
 from contract.api.tempering import tempered_job
+from contract.backends.pausing import collector_paused
 from contract.execution.contraction import Packed
 from contract.primitives.rules import standard_promotion
 from semiring.caching import Cache
@@ -70,7 +71,7 @@ def _jitted(job: Callable[..., Any], static: tuple[Hashable, ...]) -> Callable[.
     """`job` with its first arguments fixed, under `jit`."""
 
     def semiring_call(*arguments: Any) -> Any:
-        with standard_promotion():
+        with standard_promotion(), collector_paused():
             return job(*static, *arguments)
 
     return jax.jit(semiring_call, keep_unused=True)  # Even an unused operand sets the device.

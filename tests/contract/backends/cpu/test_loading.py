@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[4]
 PRELUDE = """
 import jax, jax.numpy as jnp, numpy as np
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 8)
 import contract, semiring
 from contract.backends.cpu import host
 from contract.backends.cpu.runtime import keys, modules
@@ -104,6 +104,68 @@ with ThreadPoolExecutor(3) as pool:
     for result in pool.map(run, [stacked(spoilt)] * 3):
         check(result[2, 1], spoilt)
 assert len(compiled) == before + 1
+"""
+    counts(script)
+
+
+def test_a_full_transition_matrix_never_compiles_the_kernel_for_bands():
+    script = """
+def check_chain(transition):
+    state = a[0]
+    for step in a[1:9]:
+        state = (state[:, None] + transition).max(0) + step
+    got = contract.chain(np.zeros(160), transition, a[:9], semiring="max_plus")
+    np.testing.assert_allclose(got, state.max(), rtol=1e-6)
+
+check_chain(a)
+before = len(compiled)
+check_chain(np.where(abs(np.subtract.outer(*[np.arange(160)] * 2)) < 3, a, -np.inf))
+assert len(compiled) == before + 1
+"""
+    counts(script)
+
+
+def test_nothing_that_waits_for_a_result_keeps_its_fallback_from_loading():
+    script = """
+import ctypes, faulthandler, gc, os, pickle, signal, time
+from contract.backends.cpu.runtime import table
+
+def slowly(wanted, real=modules.load):
+    time.sleep(0.02)
+    loads.append(real(wanted))
+
+def interrupt(x):
+    try:
+        os.kill(os.getpid(), signal.SIGINT)
+        x.block_until_ready()
+        time.sleep(60)
+    except KeyboardInterrupt:
+        pass
+
+faulthandler.dump_traceback_later(240, exit=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+mesh = jax.sharding.Mesh(jax.devices("cpu")[:8], "x")
+on_each = jax.shard_map(square, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+# XLA runs a program that looks cheap on the caller's thread, so these have a costly part.
+costly = lambda x: x + 0 * jax.lax.fori_loop(0, 9, lambda _, y: jnp.tanh(y @ a), a)
+runs = [jax.jit(lambda x, f=f: f(costly(x))) for f in (square, on_each)]
+donate = jax.jit(lambda x: x + 1, donate_argnums=0)
+for run, unused in zip(runs, ["min_plus", "max_min"]):
+    run(a).block_until_ready()
+    modules.load = slowly
+    for meanwhile in [
+        lambda x: square(a, unused), np.asarray, pickle.dumps, donate, interrupt,
+        lambda x: memoryview(x.addressable_data(0)),
+        lambda x: np.from_dlpack(x.addressable_data(0)),
+        lambda x: [run(spoilt) for _ in range(40 if run is runs[0] else 4)][-1].block_until_ready(),
+        lambda x: (x.delete(), gc.collect()),
+    ]:
+        loads = []
+        for slot in table._waiting:
+            ctypes.c_int64.from_address(slot).value = 0
+        meanwhile(result := run(spoilt))
+        check(run(spoilt) if result.is_deleted() else result, spoilt)
+        assert loads
 """
     counts(script)
 
