@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from contract.backends.cpu import call, host
 from contract.backends.cpu.products.choice import choose
 from contract.backends.cpu.runtime import loading
@@ -29,12 +31,17 @@ def why_plain(program: Program, target: Target, platform: str | None = None) -> 
                 return trial.failure()
             reasons.append(kernel)
         return reasons[0]
-    obstacles = map(obstacle, dict.fromkeys(fold.reducer for fold in program.folds))
-    if reason := next(filter(None, [*obstacles, *map(why_unreadable, program.folds)]), None):
+    if reason := _obstacle(program):
         return reason
     if target.kernels is Kernels.WHERE_FASTER and (reason := tiny.why_quicker(program)):
         return reason
     return loading.failure()
+
+
+@functools.lru_cache(maxsize=4)
+def _obstacle(program: Program) -> str | None:
+    obstacles = map(obstacle, dict.fromkeys(fold.reducer for fold in program.folds))
+    return next(filter(None, [*obstacles, *map(why_unreadable, program.folds)]), None)
 
 
 def scratch_bytes(program: Program, target: Target, *, by_dots: bool = False) -> int:

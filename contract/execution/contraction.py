@@ -26,7 +26,7 @@ from contract.execution.steps import Step
 from contract.ir.derivatives import extract
 from contract.ir.indices import Index
 from contract.ir.layout import Layout
-from contract.ir.program import Labels, Program, ProgramBuilder, View
+from contract.ir.program import Labels, Program, ProgramBuilder, View, row_major
 from contract.ir.reducers.base import Reducer
 from contract.ir.reducers.choice import mapped_reducer, reducer_for
 from contract.ir.reindexing import Terms, fold_onto, solved
@@ -100,13 +100,13 @@ class Contraction:
     """A step sums only these labels or only others, and none of the second kind reads the first."""
 
     def shape(self, labels: Labels) -> tuple[int, ...]:
-        return tuple([self.sizes[label] for label in labels])
+        return tuple(map(self.sizes.__getitem__, labels))
 
     def extent(self, labels: Labels) -> int:
-        return math.prod(self.shape(labels))
+        return math.prod(map(self.sizes.__getitem__, labels))
 
     def strides(self, labels: Labels) -> dict[int, int]:
-        return {label: self.extent(labels[i + 1 :]) for i, label in enumerate(labels)}
+        return dict(zip(labels, row_major(self.shape(labels))))
 
     @functools.cached_property
     def summed(self) -> Labels:
@@ -167,11 +167,21 @@ class Contraction:
         layout = self.layouts.get(operand)
         return layout.shape if layout else self.shape(self.inputs[operand])
 
+    @functools.cached_property
+    def stored_entries(self) -> list[int]:
+        """How many entries each operand stores."""
+        return [math.prod(self.stored_shape(i)) for i in range(len(self.inputs))]
+
+    @functools.cached_property
+    def result_entries(self) -> list[int]:
+        """How many entries each step's result has."""
+        return [self.extent(step.kept) for step in self.steps]
+
     def terms(self, position: int) -> int:
         """How many terms a step visits."""
         step = self.steps[position]
-        if self.layouts.keys().isdisjoint(step.sources):
-            return self.extent(step.kept + step.summed)
+        if not self.layouts or self.layouts.keys().isdisjoint(step.sources):
+            return self.result_entries[position] * self.extent(step.summed)
         fold = self.program.folds[position]
         return self.program.extent(fold.kept + fold.summed)
 
@@ -226,12 +236,17 @@ class Contraction:
         """True if operands are so many and so small that one transfer beats a transfer of each."""
         if (count := len(self.inputs)) < _PACK_FROM or self.layouts:
             return False
-        return sum(map(self.extent, self.inputs)) <= _PACK_BELOW * count
+        return sum(self.stored_entries) <= _PACK_BELOW * count
 
     @functools.cached_property
     def program(self) -> Program:
         """The value's program, for operands that are not packed."""
         writer = StepBuilder(self)
+        return writer.program(writer.forward())
+
+    @functools.cached_property
+    def packed_program(self) -> Program:
+        writer = StepBuilder(self, Packed(()))
         return writer.program(writer.forward())
 
     @property
@@ -246,6 +261,8 @@ class Contraction:
             return (self._by_dots([parts[0] for parts in self.unpacked(operands)]),)
         if self.uses_exponentials:
             return (self._by_exponentials(self.unpacked(operands)),)
+        if isinstance(operands, Packed):
+            return tuple(run(self.packed_program, [*operands.flat, *captured], self.target))
         writer = StepBuilder(self, operands)
         return tuple(writer.run(writer.forward(), captured))
 
@@ -393,13 +410,15 @@ class StepBuilder:
 
     def arguments(self, values: Sequence[Views]) -> list[View]:
         """The inputs of a fold that multiplies these values."""
-        return [view for value in values for view in value] + self.captured
+        return [*sum(values, ()), *self.captured]
 
     def terms(self, values: Sequence[Views], kept: Labels, summed: Labels) -> Terms:
         """The inputs and the summed labels of a fold that multiplies these values."""
         inputs = self.arguments(values)
         if self.captured and self.contraction.is_outer(summed):
             inputs = inputs[: -len(self.captured)]
+        if not self.contraction.layouts:
+            return Terms(tuple(inputs), summed, {})
         return solved(self.builder, inputs, kept, summed)
 
     def reducer(self, arity: int, sums: bool, summed: Labels = ()) -> Reducer:
@@ -409,9 +428,8 @@ class StepBuilder:
         return reducer_for(algebra, arity, sums)
 
     def multiply(self, values: Sequence[Views], kept: Labels, summed: Labels) -> Views:
-        terms = self.terms(values, kept, summed)
-        reducer = self.reducer(len(values), bool(terms.summed), summed)
-        return self.builder.fold(reducer, terms.inputs, kept, terms.summed)
+        inputs, own, _ = self.terms(values, kept, summed)
+        return self.builder.fold(self.reducer(len(values), bool(own), summed), inputs, kept, own)
 
     def multiply_onto(self, values: Sequence[Views], target: View) -> Views:
         """For each entry behind `target`, the sum of the products in which `target` reads it."""
@@ -425,7 +443,7 @@ class StepBuilder:
     def forward(self, stop: int | None = None) -> Views:
         """Add a fold for each step before `stop`, and return the last result."""
         for step in self.contraction.steps[:stop]:
-            values = [self.values[i] for i in step.sources]
+            values = list(map(self.values.__getitem__, step.sources))
             self.values.append(self.multiply(values, step.kept, step.summed))
         return self.values[-1]
 

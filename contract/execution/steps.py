@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from contract.errors import PlanError
+from contract.figures import humanize
 from contract.ir.program import Labels
 
 _LONG = 16
 """The size from which a label fills a vector by itself: 16 lanes of float32 in AVX-512."""
+_WIDEST, _MOST_WIDE_LABELS = 64, 1 << 19
+"""A step with more than 64 labels can never run. Once such steps have this many labels in all,
+planning stops, since it would take many seconds only to give the figures for a refusal."""
 
 
 class Step(NamedTuple):
@@ -32,29 +39,37 @@ def make_steps(
 
     The `outer` labels wait until no step above sums another label, and get steps of their own.
     """
-    holders = Counter(label for labels in (*inputs, output) for label in labels)
-    values = list(inputs)
+    holders = dict(Counter(itertools.chain(output, *inputs)))
+    values, wide_labels = list(inputs), 0
     sources: list[tuple[int, ...]] = []
-    summed_at = {label: 2 * len(inputs) + i for i, label in enumerate(output)}
+    sums: list[Labels] = []
 
     def step(*ids: int, waiting: Collection[int] = ()) -> int:
-        for i in ids:
-            holders.subtract(values[i])
-        labels = dict.fromkeys([label for i in ids for label in values[i]])
-        kept = tuple([label for label in labels if holders[label] or label in waiting])
-        holders.update(kept)
-        summed_at.update({label: len(sources) for label in labels if not holders[label]})
+        nonlocal wide_labels
+        labels, summed = values[ids[0]], []
+        if len(ids) > 1:
+            for label in set(labels).intersection(values[ids[1]]):
+                holders[label] -= 1
+            labels = tuple(dict.fromkeys(labels + values[ids[1]]))
+        if len(labels) > _WIDEST and (wide_labels := wide_labels + len(labels)) > _MOST_WIDE_LABELS:
+            raise _hopeless(labels, sizes)
+        if 1 in map(holders.__getitem__, labels):
+            summed = [label for label in labels if holders[label] == 1 and label not in waiting]
+            labels = tuple([label for label in labels if holders[label] > 1 or label in waiting])
         sources.append(ids)
-        values.append(kept)
+        sums.append(tuple(summed))
+        values.append(labels)
         return len(values) - 1
 
     def alone(i: int, waiting: Collection[int] = ()) -> int:
         """The value after a step that sums what only it has, if there is any such label."""
-        has_own = any(holders[label] == 1 and label not in waiting for label in values[i])
-        return step(i, waiting=waiting) if has_own else i
+        for label in values[i]:
+            if holders[label] == 1 and label not in waiting:
+                return step(i, waiting=waiting)
+        return i
 
     ids = [alone(i, outer) for i in range(len(inputs))]
-    pairs = order(leaves := tuple(values[i] for i in ids))
+    pairs = order(leaves := tuple(map(values.__getitem__, ids)))
     early = _below_inner_labels(leaves, pairs, {*output, *outer}) if outer else set()
     if outer:
         ids = [i if at in early else alone(i) for at, i in enumerate(ids)]
@@ -64,17 +79,26 @@ def make_steps(
     if not sources:
         step(0)
 
+    # A result has its long axes innermost, and the short one that is summed next outermost.
+    in_turn = [*itertools.chain(*map(sorted, sums)), *output]
+    place = {k: i if sizes[k] < _LONG else len(in_turn) for i, k in enumerate(in_turn)}.__getitem__
+    values[len(inputs) :] = [tuple(sorted(x, key=place)) for x in values[len(inputs) : -1]]
+    values.append(output)
     steps = []
-    for position, pair in enumerate(sources):
-        labelled = tuple([values[i] for i in pair])
-        made = len(inputs) + position
-        is_last = made == len(values) - 1
-        values[made] = kept = (
-            output if is_last else _layout(values[made], labelled, sizes, summed_at)
-        )
-        labels = dict.fromkeys([label for each in labelled for label in each])
-        steps.append(Step(pair, labelled, kept, tuple([k for k in labels if k not in kept])))
+    for pair, kept, summed in zip(sources, values[len(inputs) :], sums):
+        labelled = tuple(map(values.__getitem__, pair))
+        if len(summed) > 1:
+            summed = tuple(filter(set(summed).__contains__, dict.fromkeys(sum(labelled, ()))))
+        steps.append(Step(pair, labelled, kept, summed))
     return tuple(steps)
+
+
+def _hopeless(labels: Labels, sizes: Sequence[int]) -> PlanError:
+    terms = humanize(math.prod([sizes[label] for label in labels]))
+    return PlanError(
+        f"no plan is made, since very many steps have over {_WIDEST} labels and could never run. "
+        f"One has {len(labels)} labels, or {terms} terms. Contract a smaller part of the network."
+    )
 
 
 def _below_inner_labels(
@@ -91,11 +115,3 @@ def _below_inner_labels(
         if made in below or inner[a] or inner[b]:
             below |= {a, b}
     return below
-
-
-def _layout(
-    kept: Labels, inputs: tuple[Labels, ...], sizes: Sequence[int], summed_at: dict[int, int]
-) -> Labels:
-    """Order a result's axes: long ones innermost, and the short one summed next outermost."""
-    short = sorted([k for k in kept if sizes[k] < _LONG], key=lambda k: (summed_at[k], k))
-    return (*short, *[k for k in kept if sizes[k] >= _LONG])

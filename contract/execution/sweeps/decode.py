@@ -6,18 +6,19 @@ source, so the traceback treats the ranks as further labels, and follows k walke
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from contract.execution.contraction import Contraction, Operands, StepBuilder
 from contract.execution.operations import fold
 from contract.execution.steps import Step
-from contract.execution.sweeps.traceback import Traceback, as_stepped, check_indexable, offsets
+from contract.execution.sweeps.traceback import Traceback, as_stepped, check_indexable
+from contract.execution.sweeps.walk import Walk
 from contract.ir.indices import digits
 from contract.ir.program import Fold
 from contract.ir.reducers.base import Reducer
@@ -26,9 +27,9 @@ from contract.ir.reducers.mapped import MappedSelection
 from contract.ir.reducers.ranked import IndexedTopK, Ranked
 from contract.ir.reducers.selection import INDEX, Selection
 from contract.ir.reindexing import Terms
+from contract.primitives.concatenate import is_many
 from semiring.elements import Parts
 from semiring.ranked import TopK
-from semiring.replay import vary_alike
 
 
 def ranks(contraction: Contraction) -> tuple[int, ...]:
@@ -56,22 +57,14 @@ def decode(
     if len(walked.decoded) == 1 and final is not None and not earlier:
         return value, final[None]  # The last step's winners are the answer.
 
-    walkers = jnp.arange(value.size, dtype=INDEX)
-    known = [walkers] if final is None else [walkers, jnp.maximum(final.ravel(), 0)]
-    choices = jnp.pad(jnp.stack(known), ((0, len(earlier)), (0, 0)))
-
-    def back(choices: Any, step: Any) -> tuple[Any, None]:
-        row, start, table = step
-        winner = flat.at[start + offsets(table, choices)].get(mode="promise_in_bounds")
-        return lax.dynamic_update_index_in_dim(choices, jnp.maximum(winner, 0), row, 0), None
-
-    if earlier:
-        rows = np.arange(len(known), len(choices), dtype=INDEX)
-        table = traceback.table([walked.strides(walked.steps[i].kept) for i in earlier])
-        choices, _ = lax.scan(back, vary_alike([choices, value])[0], (rows, starts, table))
-    labels = contraction.decoded
-    assignment = traceback.assignment(choices, labels).reshape(len(labels), *value.shape)
-    return value, jnp.where(has_winner(contraction, value), assignment, -1)
+    labels, exists = contraction.decoded, has_winner(contraction, value)
+    walk = Walk(traceback, tuple(starts), labels)
+    arrays = [x if x is None else x.ravel() for x in (exists, flat, final)]
+    if is_many(len(earlier), contraction.target):
+        (found,) = walk(*(x[None] for x in arrays if x is not None))
+    else:
+        (found,) = walk.plain(*arrays)
+    return value, found.reshape(len(labels), *value.shape)
 
 
 def merged(contraction: Contraction, captured: Parts, old: Parts, new: Parts) -> Parts:
@@ -90,7 +83,7 @@ def merged(contraction: Contraction, captured: Parts, old: Parts, new: Parts) ->
 
 def _forward(
     contraction: Contraction, traceback: Traceback, operands: Operands, captured: Parts
-) -> tuple[Any, Any, Any, np.ndarray]:
+) -> tuple[Any, Any, Any, list[int]]:
     """The value, the last step's winners, those of the others in one array, and their starts there.
 
     Either set of winners is None if no such step is on the `traceback`.
@@ -128,7 +121,7 @@ def _forward(
         else:
             own = _renumbered(steps[i], terms, builder.sizes, flat[start : start + k * size], k)
             flat = lax.dynamic_update_slice(flat, own, (start,))
-    return joined(found[:k]), final, flat, np.array([x.offset for x in views[::k]], INDEX)
+    return joined(found[:k]), final, flat, [x.offset for x in views[::k]]
 
 
 def _renumbered(step: Step, terms: Terms, sizes: list[int], winners: Any, k: int) -> Any:
@@ -139,6 +132,7 @@ def _renumbered(step: Step, terms: Terms, sizes: list[int], winners: Any, k: int
     return jnp.where(own < 0, -1, index * places + own % places).reshape(winners.shape)
 
 
+@functools.lru_cache(maxsize=8)
 def _winners(contraction: Contraction, arity: int) -> Reducer:
     """The reducer that gives the parts of a step's result, and then the winner of each."""
     algebra, mapper = contraction.last_algebra, contraction.mapper

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
@@ -10,12 +12,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from contract.execution.contraction import Contraction, Operands, StepBuilder, Views
+from contract.execution.contraction import Contraction, Operands, Packed, StepBuilder, Views
 from contract.execution.steps import make_steps
 from contract.ir.program import Labels, Program, View
 from contract.ir.reducers.masked import Masked
 from contract.ir.reducers.tangents import Formula
 from contract.ir.reindexing import fold_onto
+from contract.primitives.program import run
 from semiring.elements import Parts
 
 Targets = Sequence[Labels] | None
@@ -26,15 +29,25 @@ def marginals(
     contraction: Contraction, operands: Operands, captured: Parts = (), of: Targets = None
 ) -> list[Parts]:
     """For each entry of each operand or target, the sum of all the terms that take that entry."""
-    pairs = _written(contraction, operands, of)
-    arrays = [x for writer, views in pairs for x in writer.run(views, captured)]
+    flat = operands.flat if isinstance(operands, Packed) else itertools.chain(*operands)
+    given, every = [*flat, *captured], programs(contraction, of, isinstance(operands, Packed))
+    arrays = [x for program in every for x in run(program, given, contraction.target)]
     parts = len(contraction.algebra.dtypes)
     return [tuple(arrays[i : i + parts]) for i in range(0, len(arrays), parts)]
 
 
-def programs(contraction: Contraction, of: Targets = None) -> list[Program]:
-    """The programs that `marginals` runs, from which its memory is estimated."""
-    return [writer.program(views) for writer, views in _written(contraction, None, of)]
+def programs(
+    contraction: Contraction, of: Targets = None, is_packed: bool = False
+) -> list[Program]:
+    """The programs that `marginals` runs."""
+    return _programs(contraction, None if of is None else tuple(of), is_packed)
+
+
+@functools.lru_cache(maxsize=2)
+def _programs(contraction: Contraction, of: Targets, is_packed: bool) -> list[Program]:
+    """This is cached since their memory is estimated just before they run."""
+    pairs = _written(contraction, Packed(()) if is_packed else None, of)
+    return [writer.program(views) for writer, views in pairs]
 
 
 def _written(

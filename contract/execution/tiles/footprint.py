@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from contract.backends.choice import scratch_bytes
+from contract.backends.choice import scratch_bytes, why_plain
 from contract.backends.xla.memory import ALIGNMENT, LOOP_BYTES, terms_held
 from contract.backends.xla.tiny import MOST_FOLDS
 from contract.execution.contraction import Contraction
@@ -22,7 +22,7 @@ from contract.execution.sweeps import decode, marginals
 from contract.execution.tiles.limits import Tile, blocks
 from contract.execution.tiles.loops import levels
 from contract.execution.tiles.nesting import nested
-from contract.ir.program import Labels
+from contract.ir.program import Labels, Program
 from contract.ir.tape import INDEX
 from semiring.recognition import ReductionKind
 
@@ -37,13 +37,15 @@ def of_arrays(contraction: Contraction, *arrays: Labels) -> int:
 
 def of_operands(contraction: Contraction, positions: Iterable[int] | None = None) -> int:
     """The bytes of the operands at these positions, or of all, as they are stored."""
-    every = range(len(contraction.inputs)) if positions is None else positions
-    return _of_counts(contraction, map(math.prod, map(contraction.stored_shape, every)))
+    entries = contraction.stored_entries
+    return _of_counts(
+        contraction, entries if positions is None else map(entries.__getitem__, positions)
+    )
 
 
 def _of_counts(contraction: Contraction, counts: Iterable[int]) -> int:
     sizes = [dtype.itemsize for dtype in contraction.algebra.dtypes]
-    return sum(-(-count * size // ALIGNMENT) * ALIGNMENT for count in counts for size in sizes)
+    return ALIGNMENT * sum([-(-count * size // ALIGNMENT) for count in counts for size in sizes])
 
 
 def of_value(contraction: Contraction, tile: Tile) -> int:
@@ -91,21 +93,33 @@ def of_marginals(contraction: Contraction, tile: Tile, of: marginals.Targets = N
     if isinstance(block, SparseContraction):
         inside = Actions.scratch_bytes(*actions_for(block, of))
     else:
-        inside = sum(scratch_bytes(each, block.target) for each in marginals.programs(block, of))
+        inside = _scratch(block, functools.partial(marginals.programs, block, of))
     return inside + _looping(block, tile, of_arrays(block, *of) if of else of_operands(block))
 
 
 def of_unpacking(contraction: Contraction) -> int:
     """A loop is handed each operand by itself, so packed ones are taken apart first."""
     pointers = POINTERS * len(contraction.inputs) * len(contraction.algebra.dtypes)
-    return of_arrays(contraction, *contraction.inputs) * contraction.is_packable + pointers
+    return pointers + (of_operands(contraction) if contraction.is_packable else 0)
 
 
 @functools.lru_cache(maxsize=4)
 def _forward(block: Contraction) -> int:
     if isinstance(block, SparseContraction):
         return block.scratch_bytes
-    return scratch_bytes(block.program, block.target, by_dots=block.uses_dot)
+    if block.uses_dot:
+        return scratch_bytes(block.program, block.target, by_dots=True)
+    return _scratch(block, lambda packed: [block.packed_program if packed else block.program])
+
+
+def _scratch(block: Contraction, programs: Callable[[bool], Sequence[Program]]) -> int:
+    """The temporaries of `programs(is_packed)`.
+
+    Kernels need the same either way, so this measures the form that is likelier to be run next.
+    """
+    is_packed = block.is_packable and not block.mapper
+    is_packed = is_packed and not any(why_plain(x, block.target) for x in programs(True))
+    return sum(scratch_bytes(program, block.target) for program in programs(is_packed))
 
 
 def _backward(block: Contraction) -> int:
@@ -113,10 +127,13 @@ def _backward(block: Contraction) -> int:
         block.last_algebra if block.last_algebra.kind is ReductionKind.GENERIC else block.algebra
     )
     # Each step saves its result and its winners, or in log three arrays and a scaled operand.
-    each = sorted(of_arrays(block, step.kept) for step in block.steps)
-    residuals = 3 * sum(each) if block.uses_dot else 8 * sum(each)
+    each = sorted(block.result_entries)
+    whole = _of_counts(block, each)
+    residuals = 3 * whole if block.uses_dot else 8 * whole
     if len(each) > MOST_FOLDS and not block.uses_dot and algebra.kind is not ReductionKind.GENERIC:
-        return (2 if algebra.selects and not block.outer else 4) * sum(each) + 6 * sum(each[-2:])
+        return (2 if algebra.selects and not block.outer else 4) * whole + 6 * _of_counts(
+            block, each[-2:]
+        )
     if algebra.kind is not ReductionKind.GENERIC:
         return residuals
 

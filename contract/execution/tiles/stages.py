@@ -68,7 +68,7 @@ def in_stages(contraction: Contraction, limit: float, given: Tile) -> list[Stage
     if (
         is_cpu_network
         and min(whole.bytes, limit) > 2 * _CACHE_BYTES
-        and not why_plain(contraction.program, contraction.target)
+        and not why_plain(contraction.packed_program, contraction.target)
     ):
         peak, work = rank(cached := best(_CACHE_BYTES), _CACHE_BYTES)
         if peak <= _CACHE_BYTES and work <= _CACHE_PREMIUM * cost(contraction, whole.tile):

@@ -184,6 +184,8 @@ class TiledContraction:
 def operation_count(contraction: Contraction, position: int, tile: Tile) -> int:
     """How often a step applies `add` and `mul`, in all the blocks that repeat it."""
     step = contraction.steps[position]
+    once = len(step.sources) * contraction.terms(position) - contraction.result_entries[position]
+    if not tile:
+        return once
     lacking = {k: n for k, n in tile.items() if k not in step.kept and k not in step.summed}
-    once = len(step.sources) * contraction.terms(position) - contraction.extent(step.kept)
     return once * blocks(contraction.sizes, lacking)
