@@ -95,8 +95,8 @@ def operand(random: np.random.Generator, shape: tuple[int, ...], dtype: str) -> 
 
 
 def gradient(function: Function) -> Function:
-    """In every operand. Under ties, ours and plain JAX's differ by design."""
-    return lambda *xs: jax.grad(lambda xs: jnp.sum(function(*xs) ** 2))(xs)
+    """Of the first result, in every operand. Under ties, ours and plain JAX's differ by design."""
+    return lambda *xs: jax.grad(lambda xs: jnp.sum(jax.tree.leaves(function(*xs))[0] ** 2))(xs)
 
 
 def assert_close(ours: Any, theirs: Any) -> None:

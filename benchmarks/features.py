@@ -32,9 +32,14 @@ class Job(NamedTuple):
     plain: Function
     shapes: list[tuple[int, ...]]
     is_checked: bool = True
+    prepare: Function = lambda *arrays: arrays
+    """What is done beforehand to the arrays, whose entries are uniform from 0 to 1."""
+
+    def operands(self) -> list[jax.Array]:
+        return list(self.prepare(*uniform(self.shapes)))
 
 
-def operands(shapes: list[tuple[int, ...]]) -> list[jax.Array]:
+def uniform(shapes: list[tuple[int, ...]]) -> list[jax.Array]:
     random = np.random.default_rng(0)
     return [jnp.asarray(random.random(shape, np.float32)) for shape in shapes]
 
@@ -116,11 +121,8 @@ def _chain(name: str, terms: int, width: int) -> Job:
         first, rest = multiply(start, steps[:, 0]), steps.swapaxes(0, 1)[1:]
         return total(lax.scan(advance, first, rest)[0], -1)
 
-    return Job(
-        lambda *xs: contract.chain(*weights(*xs), semiring=name),
-        lambda *xs: plain(*weights(*xs)),
-        _chain_shapes(terms, width),
-    )
+    ours = partial(contract.chain, semiring=name)
+    return Job(ours, plain, _chain_shapes(terms, width), prepare=weights)
 
 
 def _sample_chain(name: str, terms: int, width: int) -> Job:
@@ -138,8 +140,11 @@ def _lattice(name: str, terms: int, width: int) -> Job:
     if name == "tempered":
         ring, least = tempered("min_plus", 1.0), lattices.soft_least
     side = max(2, math.isqrt(terms // 3 // width))
-    plain = partial(lattices.dtw_scan, least=least)
-    return Job(partial(lattices.dtw, ring=ring), plain, [(width, side, side)])
+    return Job(
+        lambda x: contract.lattice({(1, 1): x, (1, 0): x, (0, 1): x}, semiring=ring),
+        lambda x: lattices.dtw_scan(x, least) - x[:, 0, 0],
+        [(width, side, side)],
+    )
 
 
 def _sources(name: str, terms: int, width: int) -> Job:
@@ -180,21 +185,20 @@ def _tempered(name: str, terms: int, width: int) -> Job:
 
 
 def _nearest(name: str, terms: int, width: int) -> Job:
-    """Each point's distance to the nearest of another set, plus a little of that point's index."""
+    """For each of some points in 3-D, the nearest of some others."""
 
     def squared(p: Any, q: Any) -> Any:
         return sum((x - y) ** 2 for x, y in zip(p, q))
 
-    def ours(p: Any, q: Any) -> Any:
+    def ours(*xs: Any) -> Any:
         operators = {"map": squared, "reduce": jnp.minimum, "identity": np.inf}
-        least, index = contract.map_reduce("i,j->i", (*p,), (*q,), **operators, return_index=True)
-        return least + index["j"]
+        return contract.map_reduce("i,j->i", xs[:3], xs[3:], **operators, return_index=True)
 
-    def plain(p: Any, q: Any) -> Any:
-        index = squared(p[..., None], q).argmin(1)
-        return squared(p, q[:, index]) + index
+    def plain(*xs: Any) -> Any:
+        index = squared([x[:, None] for x in xs[:3]], xs[3:]).argmin(1)
+        return squared(xs[:3], [y[index] for y in xs[3:]]), index
 
-    return Job(ours, plain, [(3, max(1, terms // width**2)), (3, width**2)])
+    return Job(ours, plain, [(max(1, terms // width**2),)] * 3 + [(width**2,)] * 3)
 
 
 def _given(name: str, terms: int, width: int) -> Job:
@@ -237,7 +241,7 @@ def every() -> Iterator[tuple[str, str, str]]:
 def case(feature: str, name: str, way: str, terms: int, width: int) -> Case:
     """The peer is jitted even where our call is eager."""
     job = FEATURES[feature].job(name, terms, width)
-    title, arrays = f"{feature} {job.shapes}, {name}", operands(job.shapes)
+    title, arrays = f"{feature} {job.shapes}, {name}", job.operands()
     found = broadcast.case(title, job.ours, {"plain JAX": job.plain}, arrays, way == "gradient")
     if way == "eager":
         found = replace(found, name=f"{title} eager", ours=partial(job.ours, *arrays))

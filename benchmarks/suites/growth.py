@@ -44,13 +44,13 @@ def _peak_bytes(compiled: Any, operands: list[jax.Array]) -> int:
 def _case(name: str, function: Callable[..., Any], shapes: _Shapes) -> Case:
     """`shapes` takes the scale of the job, which is 1 or 10."""
     sizes = ([tuple(map(round, shape)) for shape in shapes(scale)] for scale in (1, 10))
-    return _compared(name, [(function, features.operands(each)) for each in sizes])
+    return _compared(name, [(function, features.uniform(each)) for each in sizes])
 
 
 def _feature(feature: str, name: str, way: str) -> Case:
     jobs = (features.FEATURES[feature].job(name, _TERMS * scale, _WIDTH) for scale in (1, 10))
     transform = broadcast.gradient if way == "gradient" else lambda function: function
-    calls = [(transform(job.ours), features.operands(job.shapes)) for job in jobs]
+    calls = [(transform(job.ours), job.operands()) for job in jobs]
     return _compared(f"{feature}, {name}, {way}", calls)
 
 
