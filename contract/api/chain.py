@@ -13,6 +13,7 @@ from jax import lax
 
 from contract.algorithms.chain.derivatives import Chain
 from contract.api.chain_arguments import Arguments, Batch, Shape
+from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
 from contract.api.executor import execute
 from contract.api.explicit_axes import with_batch_cut
@@ -62,6 +63,26 @@ def chain(
     >>> chain([0, 0], [[0, -1], [-1, 0]], steps, semiring="max_plus", return_path=True)
     (Array(7, dtype=int32), Array([0, 1, 1], dtype=int32))
     """
+    operands = (start, transition, steps) + (final,) * (final is not None)
+    if lengths is not None:  # They are checked on the host, which the fast path does not do.
+        return _checked_chain(return_path, semiring, *operands, lengths=lengths)
+    return fast_call(_checked_chain, (bool(return_path),), semiring, _states(steps))(*operands)
+
+
+def _states(steps: Any) -> Shape:
+    """The number of states as a family of calls, where that is quick to tell."""
+    return tuple(getattr(steps, "shape", ())[-1:])
+
+
+def _checked_chain(
+    return_path: bool,
+    semiring: Semiring | str,
+    start: Any,
+    transition: Any,
+    steps: Any,
+    final: Any = None,
+    lengths: Any = None,
+) -> Any:
     ring = get(semiring)
     with error_prefix("chain(start, transition, steps)"):
         given = Arguments.of(start, transition, steps, final)
@@ -78,7 +99,7 @@ def chain(
         batch, indices = given.checked(routine, accepted, lengths)
         check_products(accepted, frozenset([LawGroup.DISTRIBUTES]))
         static = routine, accepted.signature.without_shapes, batch, bool(ranks), bool(return_path)
-        return execute(_chain, static, accepted, indices, family=accepted.signature.shapes[2][-1])
+        return execute(_chain, static, accepted, indices, family=accepted.signature.shapes[2][-1:])
 
 
 def sample_chain(
@@ -101,6 +122,23 @@ def sample_chain(
     >>> sample_chain(jax.random.key(0), 1, [[0, 1], [1, 0]], steps, semiring="plus_times")
     Array([0, 1, 0], dtype=int32)
     """
+    operands = (key, start, transition, steps) + (final,) * (final is not None)
+    sizes = shape if type(shape) is tuple else (shape,)
+    if lengths is not None or any(type(size) is not int for size in sizes):
+        return _checked_sample(shape, semiring, *operands, lengths=lengths)
+    return fast_call(_checked_sample, (shape,), semiring, _states(steps))(*operands)
+
+
+def _checked_sample(
+    shape: int | Sequence[int],
+    semiring: Semiring | str,
+    key: jax.Array,
+    start: Any,
+    transition: Any,
+    steps: Any,
+    final: Any = None,
+    lengths: Any = None,
+) -> jax.Array:
     with error_prefix("sample_chain(key, start, transition, steps)"):
         given = Arguments.of(start, transition, steps, final)
         accepted = accept(given.operands, get(semiring))
@@ -109,8 +147,8 @@ def sample_chain(
         routine = Chain(algebra, current_target(), Wanted.SAMPLES, math.prod(draws), given.storage)
         batch, indices = given.checked(routine, accepted, lengths)
         static = routine, accepted.signature.without_shapes, batch, draws
-        size = accepted.signature.shapes[2][-1]
-        return execute(_sample, static, accepted, indices, key, family=size)
+        family = accepted.signature.shapes[2][-1:]
+        return execute(_sample, static, accepted, indices, key, family=family)
 
 
 def _why_no_path(ring: Semiring) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from contract.api.executor import is_guarded
+from contract.api.executor import cache_for, is_guarded
 from contract.api.narrowing import narrow
 from contract.backends.target import Target, current_target
 from contract.operands.base import Structured
@@ -39,16 +39,23 @@ _on_device: set[type] = set()
 
 
 def fast_call(
-    function: Callable[..., Any], static: tuple[Hashable, ...], semiring: Any
+    function: Callable[..., Any],
+    static: tuple[Hashable, ...],
+    semiring: Any,
+    family: Hashable = None,
 ) -> Callable[..., Any]:
-    """`function(*static, semiring, *operands)`, as a function of the operands alone."""
+    """`function(*static, semiring, *operands)`, as a function of the operands alone.
+
+    `family` is as in `execute`.
+    """
     # A cache must not hold a semiring that could keep a user's traced value alive.
     if type(semiring) is str or (type(semiring) is Semiring and semiring.is_fixed):
-        return _for_fixed(function, static, semiring, current_target())
+        return cache_for(family, _for_fixed)(function, static, semiring, current_target())
     if type(semiring) is Semiring and semiring.softening and not is_guarded():
         base, t, _ = semiring.softening
         if base.is_fixed and type(t) is float and t <= _LARGEST:
-            return functools.partial(_for_tempered(function, static, base, current_target()), t=t)
+            call = cache_for(family, _for_tempered)(function, static, base, current_target())
+            return functools.partial(call, t=t)
     return functools.partial(function, *static, semiring)
 
 

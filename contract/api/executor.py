@@ -53,8 +53,9 @@ def execute(
     check_range(arrays, signature)
     if captured and is_guarded():
         captured = jax.device_put(captured)  # The user wrote these as constants, not as arrays.
-    cached = compiled if family is None else _cache_of(family)
-    return cached(job, static)(place(given) if place else given, captured, *arguments)
+    return cache_for(family, compiled)(job, static)(
+        place(given) if place else given, captured, *arguments
+    )
 
 
 def _followed_by(then: Any, job: Callable[..., Any], static: Any, *arguments: Any) -> Any:
@@ -81,10 +82,15 @@ compiled = functools.lru_cache(maxsize=256)(_jitted)
 _families_met: Cache[list[None]] = Cache(4096)
 
 
+def cache_for(family: Hashable, cached: Any) -> Callable[..., Callable[..., Any]]:
+    """A cached function, or for a new family the same with a cache that is soon dropped."""
+    return cached if family is None else _caches_of(family)(cached)
+
+
 @functools.lru_cache(maxsize=_NEW_FAMILIES)
-def _cache_of(family: Hashable) -> Callable[..., Callable[..., Any]]:
+def _caches_of(family: Hashable) -> Callable[[Any], Any]:
     visits = _families_met.get(family, list)
     if visits:
-        return compiled
+        return lambda cached: cached
     visits.append(None)
-    return functools.lru_cache(maxsize=256)(_jitted)
+    return functools.cache(lambda cached: functools.lru_cache(maxsize=256)(cached.__wrapped__))
