@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from contract.algorithms.chain.forward import Forward
@@ -13,9 +14,10 @@ from contract.algorithms.chain.messages import at_the_end, later_messages
 from contract.algorithms.chain.transitions import Listed, transitions_for
 from contract.execution.operations import Operations, filled
 from contract.execution.tiles.limits import require_room
-from contract.ir.recurrence import Model, Storage
+from contract.ir.recurrence import Model, Storage, scaling_constants
+from semiring.algebra import Algebra
 from semiring.elements import Parts
-from semiring.wide import Wide
+from semiring.wide import Wide, exponent_limit, power_of_two
 
 
 def multilinear(chain: Forward, wide: Wide, forward: Parts, model: Model, change: Model) -> Any:
@@ -39,18 +41,43 @@ def multilinear(chain: Forward, wide: Wide, forward: Parts, model: Model, change
     before = tuple(x[:, :-1] for x in states)
     # No move leaves a sequence's last state, which may be infinite.
     before = tuple(jnp.where(is_live[:, 1:], x, 0) for x in before)
+    later = tuple(x[:, 1:] for x in after)
     if chain.storage is not Storage.DENSE:
-        later = tuple(x[:, 1:] for x in after)
         return tangent + _of_listed_moves(chain, wide, before, later, model, change)
-    operands = [(before, (0, 1, 2)), (tuple(x[:, 1:] for x in after), (0, 1, 3))]
     (moves,), is_used = change.transition, is_live[:, 1:, :, None]
-    kept: tuple[int, ...] = (0, 1, 2, 3)
+    require_room(len(forward[0]) * moves[0].size * algebra.itemsize, 0)
     if moves.shape[1] == 1:
-        moves, is_used, kept = moves[:, 0], is_used[:, 0], (0, 2, 3)
-    entries = len(forward[0]) * moves[0].size
-    require_room(entries * algebra.itemsize, 0)
-    weights = Operations(algebra, (), chain.target).contract(operands, kept)
+        weights = _summed_over_time(chain, wide, before, later, is_live[:, 1:])
+        return tangent + weighted(weights, moves[:, 0], is_used[:, 0])
+    weights = algebra.mul(tuple(x[..., None] for x in before), tuple(x[:, :, None] for x in later))
     return tangent + weighted(weights, moves, is_used)
+
+
+def _summed_over_time(chain: Forward, wide: Wide, before: Parts, after: Parts, live: Any) -> Parts:
+    """Each sequence's sum over time of the outer product of `before` and `after`.
+
+    That is an ordinary matrix product if scaling brings all entries so near that none underflows.
+    """
+    (dtype,) = chain.algebra.dtypes
+
+    def product(algebra: Algebra, a: Parts, b: Parts) -> Parts:
+        operands = [(a, (0, 1, 2)), (b, (0, 1, 3))]
+        return Operations(algebra, (), chain.target).contract(operands, (0, 2, 3))
+
+    # Each step's scale moves from `before` to `after`, which then has one scale for all time.
+    top, least = scaling_constants(dtype)[1], int(np.finfo(dtype).minexp) // 2 + 1
+    of_step = before[0].max(2, keepdims=True)
+    moved = jnp.where(live, after[0] + of_step, -2 * exponent_limit(dtype))
+    peak = moved.max((1, 2), keepdims=True)
+    exponents = [jnp.where(live, gap, 0) + top for gap in (before[0] - of_step, moved - peak)]
+
+    def scaled() -> Parts:
+        a, b = ((x * power_of_two(e, dtype),) for (_, x), e in zip((before, after), exponents))
+        exponent, mantissa = wide.split(*product(chain.algebra, a, b))
+        return exponent + peak - 2 * top, mantissa
+
+    fits = (jnp.minimum(*exponents) >= least).all()
+    return lax.cond(fits, scaled, lambda: product(wide.algebra, before, after))
 
 
 def _of_listed_moves(

@@ -381,6 +381,17 @@ def product_gradients(start, transition, steps):
     return steps[0] * after[0], (before * steps)[:-1].T @ (steps * after)[1:], before * after
 
 
+def test_a_transitions_gradient_keeps_states_that_are_far_behind():
+    """Up to a gap of about 2**100 it is one scaled matrix product, and beyond that it is not."""
+    gradient = jax.jit(jax.grad(lambda *x: chain(*x, semiring="plus_times"), 1))
+    start, transition, steps = (np.abs(x) + 0.5 for x in model(2, 6, 3))
+    for gap in range(0, 125, 4):
+        apart = np.float32(steps * np.exp2([gap / 2, 0, -gap / 2]) ** (np.arange(6) == 2)[:, None])
+        apart[3] *= np.float32(np.exp2([-gap / 2, 0, -gap]))
+        expected = product_gradients(start, transition, apart)[1]
+        assert_allclose(gradient(start, transition, apart), expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["max_times", "plus_times"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_products_of_any_range_in_a_batch(name, dtype, lowering, x64):
