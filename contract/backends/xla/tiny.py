@@ -14,6 +14,7 @@ import math
 
 from contract.ir.program import Fold, Program
 from contract.ir.reducers.base import Reducer
+from contract.ir.reducers.selection import Selection
 from contract.ir.tracing import reads, traced, weight
 from semiring.elements import is_float
 from semiring.expression import walk
@@ -58,6 +59,11 @@ def goes_at_once(program: Program, fold: Fold) -> bool:
     """True if the plain lowering takes all of the fold's terms in one reduction."""
     depth = program.extent(fold.summed)
     sizes = _operations(fold.reducer), depth, depth * program.extent(fold.kept)
+    if isinstance(fold.reducer, Selection) and fold.reducer.suits_windows(*sizes[1:]):
+        # Windows pay only where outputs lie side by side, as in a vector times a matrix.
+        largest = max(fold.inputs, key=lambda view: program.extent(view.labels))
+        is_across = any(largest.stride_of.get(label) == 1 for label in fold.kept)
+        return is_across and sizes[0] <= _TINY[0][0]
     return any(all(size <= most for size, most in zip(sizes, limits)) for limits in _TINY)
 
 

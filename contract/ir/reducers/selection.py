@@ -30,6 +30,10 @@ from semiring.recognition import Known
 
 _ONE_REDUCTION = 512
 """Up to this many terms in all, XLA is quickest with the value and NaN in one reduction."""
+_WINDOW = 32
+"""XLA on CPU takes a deeper reduction in windows, and vectorises only its own operators there."""
+_KEEPS_NAN = 4096
+"""XLA's own maximum and minimum may drop NaN from this many entries up."""
 _MASKED_DEPTH = 48
 """Up to this depth a derivative masks every term, since a vector does that for the cost of going to
 one winner."""
@@ -107,7 +111,15 @@ class Selection(Product):
             wins |= (b[0] == a[0]) & (b[1] < a[1])
         return tuple(jnp.where(wins, y, x) for x, y in zip(a, b))
 
+    def suits_windows(self, depth: int, terms: int) -> bool:
+        """True if `at_once` leaves a fold of this size to XLA's own maximum or minimum."""
+        is_plain = self.reads_once and self.is_one_operation
+        return is_plain and _WINDOW < depth <= 2 * _WINDOW and terms < _KEEPS_NAN
+
     def at_once(self, inputs: Parts, index: Any) -> Parts:
+        if self.suits_windows(len(index), index.size):
+            terms = jnp.broadcast_to(self.term(inputs, index)[0], index.shape)
+            return (terms.min(0) if self.minimises else terms.max(0),)
         if not self.is_one_operation or (not self.indexed and index.size <= _ONE_REDUCTION):
             return super().at_once(inputs, index)
         # NaN and the index take reductions of their own, or XLA would not vectorise this.

@@ -18,7 +18,7 @@ INF = np.inf
 @pytest.mark.parametrize(
     ("name", "dtype"), [("max_plus", "float32"), ("min_plus", "int32"), ("log", "float32")]
 )
-@pytest.mark.parametrize(("states", "is_tiny"), [(3, True), (16, True), (50, False)])
+@pytest.mark.parametrize(("states", "is_tiny"), [(3, True), (16, True), (70, False)])
 def test_a_loop_of_tiny_steps_calls_no_kernel(name, dtype, states, is_tiny):
     steps = reference.operand(np.random.default_rng(0), name, (3, states, states), dtype, 0.02)
 
@@ -67,6 +67,24 @@ def test_every_pair_of_special_values(name, shape):
         a[0, k], b[k, 0] = x, y
         expected = reference.einsum(name, "ij,jk->ik", a, b)
         np.testing.assert_allclose(product(a, b), expected, rtol=1e-6, err_msg=f"{x}, {y}, {k}")
+
+
+@pytest.mark.parametrize("name", ["max_plus", "min_plus", "max_times", "max_min"])
+@pytest.mark.parametrize("shape", [(33, 124), (63, 65)])
+def test_a_vector_times_a_matrix_of_up_to_4095_entries(name, shape):
+    """XLA's own maximum takes it, and would drop NaN from one entry more."""
+    random, (depth, columns) = np.random.default_rng(4), shape
+    vector, matrix = np.ones(depth, np.float32), np.ones(shape, np.float32)
+    plan = contract.plan("i,ij->j", vector, matrix, semiring=name)
+    assert plan.steps[0].kernel == "plain XLA"
+    for special in (-INF, 0, INF, np.nan):
+        vector, matrix = random.random(depth, np.float32), random.random(shape, np.float32)
+        matrix[random.integers(depth, size=columns), range(columns)] = random.choice(
+            [-INF, 0, INF, np.nan], columns
+        )
+        vector[-1] = special
+        expected = reference.einsum(name, "i,ij->j", vector, matrix)
+        np.testing.assert_allclose(plan(vector, matrix), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
