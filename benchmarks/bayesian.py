@@ -1,6 +1,6 @@
 """Published Bayesian networks as einsum's arguments, with pyAgrum's posteriors to compare.
 
-The files come with pgmpy, which is never imported, and so can be installed without its dependencies.
+The files come with pgmpy, which is never imported, so it needs none of its dependencies.
 """
 
 import gzip

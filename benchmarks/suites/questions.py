@@ -52,7 +52,9 @@ def _posteriors(name: str, ring: str) -> Case:
 
     def check(found: Any, expected: Any) -> None:
         for node, x in found.items():
-            np.testing.assert_allclose(np.exp(x) if ring == "log" else x, expected[node], atol=1e-12)
+            np.testing.assert_allclose(
+                np.exp(x) if ring == "log" else x, expected[node], atol=1e-12
+            )
 
     kinds = {"Shafer-Shenoy": pyagrum.ShaferShenoyInference, "lazy": pyagrum.LazyPropagation}
     peers = {f"pyAgrum {key}": peer(kinds[key], turns) for key, turns in zip(kinds, others)}
@@ -69,7 +71,9 @@ def _model(path: Path) -> list[Any]:
 def _marginal_map(path: Path) -> Case:
     arguments, known = _model(path), np.load(path)
     outer, expected = ("max_plus", known["query"].tolist()), known["ln_value"]
-    ours, first = _with_first_call(partial(contract.decode, *arguments, semiring="log", outer=outer))
+    ours, first = _with_first_call(
+        partial(contract.decode, *arguments, semiring="log", outer=outer)
+    )
 
     def check(found: Any, _: Any) -> None:
         np.testing.assert_allclose(found[0], expected, rtol=1e-10)

@@ -84,7 +84,7 @@ def _count(request: Request, operands: Sequence[Any]) -> int:
     schedule, run = prepared(request.ring, "int32")
     if schedule.is_empty:
         return 0
-    schedule.check()
+    schedule.check(planner=None)
     entries = _joined(arrays)
     logs = _logarithms(entries)
     bound = np.maximum.reduceat(logs, starts[:-1]).clip(0).sum()

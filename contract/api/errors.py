@@ -14,6 +14,6 @@ def error_prefix(call: str, subscripts: Subscripts | None = None) -> Iterator[No
         yield
     except (TypeError, ValueError) as error:
         if type(error) in (TypeError, ValueError, PlanError) and error.args:
-            prefix = call if subscripts is None else f'{call} "{subscripts}"'
+            prefix = call if subscripts is None else f"{call} {subscripts.described}"
             error.args = (f"{prefix}: {error.args[0]}", *error.args[1:])
         raise

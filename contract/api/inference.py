@@ -189,7 +189,11 @@ def sample_question(*shape: int) -> Question:
         schedule, accepted = request.prepare(operands)
         algebra = accepted.signature.algebra
         if not _has_weights(algebra) and not isinstance(algebra.rules, Counting):
-            raise ValueError(f"sample needs log, real plus-times or counting, not {algebra}.")
+            ranks = algebra.selects or isinstance(algebra.rules, TopK)
+            raise ValueError(
+                f'sample needs log, real plus-times or counting, not "{request.ring.name}".'
+                + " For the best terms, use decode." * ranks
+            )
         job = sample_job(_sizes(shape))
         return _by_name(schedule, request.run(job, schedule, accepted, key))
 

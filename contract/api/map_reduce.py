@@ -71,7 +71,7 @@ def map_reduce(
     request = _MapRequest.of(subscripts, map, reduce, identity, return_index)
     with error_prefix("map_reduce", request.subscripts):
         schedule, accepted = request.prepare((a,) if b is None else (a, b))
-        schedule.check()
+        schedule.check(planner="plan_map_reduce")
         return request.run(schedule, accepted)
 
 

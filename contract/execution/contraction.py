@@ -98,6 +98,10 @@ class Contraction:
     """The layout of each structured operand, by its position."""
     outer: Outer | None = None
     """A step sums only these labels or only others, and none of the second kind reads the first."""
+    is_searched: bool = True
+    """False if the user chose the order, or the way to find it."""
+    has_single_terms: bool = False
+    """True if every operand was a plain array, so that in `top_k` an entry is one term."""
 
     def shape(self, labels: Labels) -> tuple[int, ...]:
         return tuple(map(self.sizes.__getitem__, labels))

@@ -97,7 +97,8 @@ def _hopeless(labels: Labels, sizes: Sequence[int]) -> PlanError:
     terms = humanize(math.prod([sizes[label] for label in labels]))
     return PlanError(
         f"no plan is made, since very many steps have over {_WIDEST} labels and could never run. "
-        f"One has {len(labels)} labels, or {terms} terms. Contract a smaller part of the network."
+        f"One has {len(labels)} labels, or {terms} terms. If optimize= chose this order, leave "
+        "it out. Otherwise the network is too large for an exact answer."
     )
 
 

@@ -204,7 +204,10 @@ def _in_order(names: list[Any]) -> list[Name]:
             names, key=lambda name: (isinstance(name, tuple), isinstance(name, str), name)
         )
     except TypeError:
-        raise TypeError(f"the labels {names} have no order, so list the output's labels.") from None
+        raise TypeError(
+            f"the {len(names)} labels that appear once, {reprlib.repr(names)}, have no order, so "
+            "list the output's labels."
+        ) from None
 
 
 def _spare_axes(operand: int, term: Term, shape: Shape) -> int:

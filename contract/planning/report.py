@@ -111,7 +111,7 @@ def summary(schedule: Schedule, name: str) -> list[str]:
     algebra, n = schedule.contraction.algebra, len(steps(schedule))
     work = sum(step.operations for step in steps(schedule))
     lines = [
-        f'einsum "{schedule.subscripts}" in {replace(algebra, name=name)}',
+        f"einsum {schedule.subscripts.described} in {replace(algebra, name=name)}",
         f"{n} step{'s' * (n != 1)}, {humanize(work)} operations, "
         f"{humanize(schedule.peak_bytes, 'B')} of temporaries at the peak",
     ]

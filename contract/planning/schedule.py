@@ -24,7 +24,7 @@ from contract.execution.tiles.limits import Limit
 from contract.execution.tiles.tiling import TiledContraction
 from contract.ir.layout import Structure
 from contract.ir.program import Labels
-from contract.order import find_order
+from contract.order import MinFill, find_order
 from contract.planning.equation import Equation, resolve
 from contract.planning.options import Options, numbered
 from contract.planning.signature import Signature, is_tuple
@@ -102,13 +102,17 @@ class Schedule:
     def refusal(self) -> str | None:
         return None if self.is_empty else self.tiling.refusal
 
-    def check(self, *, only_max_bytes: bool = False) -> None:
-        """Raise the `refusal`. With `only_max_bytes`, only if the user's own limit is not met."""
+    def check(self, *, only_max_bytes: bool = False, planner: str | None = "plan") -> None:
+        """Raise the `refusal`. With `only_max_bytes`, only if the user's own limit is not met.
+
+        `planner` names the function whose plan would run the same call, if there is one.
+        """
         limit = self.tiling.limit
         if limit.is_given and self.peak_bytes > limit.bytes:
             raise PlanError(self.refusal)
         if not only_max_bytes and self.refusal:
-            raise PlanError(f"{self.refusal} To run it regardless, make a `plan` and call that.")
+            advice = f" To run it regardless, make a `{planner}` and call that."
+            raise PlanError(self.refusal + advice * bool(planner and self.tiling.is_within_reach))
 
     @functools.cached_property
     def laws_relied_on(self) -> frozenset[LawGroup]:
@@ -282,6 +286,8 @@ def _schedule(
         mapper=signature.mapper,
         precision=options.precision,
         outer=Outer(outer[0], last) if outer else None,
+        is_searched=options.optimize in ("auto", True) or isinstance(options.optimize, MinFill),
+        has_single_terms=not any(is_tuple(types) for _, types in signature.forms),
     )
     return Schedule(subscripts, signature, options, equation, contraction)
 

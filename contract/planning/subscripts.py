@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import re
+import reprlib
 from collections.abc import Hashable, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple
@@ -29,6 +30,14 @@ class Subscripts(NamedTuple):
     def __str__(self) -> str:
         text = spell(self.inputs, self.output)
         return text if len(text) <= _SHOWN else f"{text[: _SHOWN - 20]} [...] {text[-13:]}"
+
+    @property
+    def described(self) -> str:
+        """The equation in quotes, or its counts if it has too many operands to be read."""
+        if len(self.inputs) <= 2 or len(spell(self.inputs, self.output)) <= _SHOWN:
+            return f'"{self}"'
+        labels = {label for term in self.inputs for label in term} - {...}
+        return f"of {len(self.inputs)} operands and {len(labels)} labels"
 
 
 def spell(inputs: Sequence[Term], output: Term | None) -> str:
@@ -92,7 +101,7 @@ def _term(labels: Any, position: int, pairs: int) -> Term:
         owner = f"operand {position}" if position < pairs else "the output"
         raise TypeError(
             f"einsum: the labels of {owner} must be a list of hashable values, such as ints, "
-            f"strings and `...`, not {labels!r}."
+            f"strings and `...`, not {reprlib.repr(labels)}."
         ) from None
 
 

@@ -14,10 +14,9 @@ import jax
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Operands
 from contract.execution.sweeps.marginals import Targets
-from contract.execution.tiles import footprint, loops, nesting, stages
+from contract.execution.tiles import footprint, loops, nesting, refusals, stages
 from contract.execution.tiles.choice import Choice, choose
 from contract.execution.tiles.limits import MAX_OPERATIONS, Limit, Tile, blocks, device_memory
-from contract.figures import humanize
 from semiring.algebra import Algebra
 from semiring.elements import Parts
 
@@ -63,6 +62,15 @@ class TiledContraction:
     def refusal(self) -> str | None:
         """The reason why `einsum` refuses to compute the value, or None."""
         return self._outright_refusal or self._refusal("it", self.peak_bytes, self.step_tiles)
+
+    @property
+    def is_within_reach(self) -> bool:
+        """True if the value fits on the device and would be done some day, though it is refused."""
+        own, most = self.contraction, refusals.REACH * MAX_OPERATIONS
+        if self._operations(self._everywhere({})) > most:
+            return False
+        nbytes = footprint.of_arrays(own, own.output) + self.peak_bytes
+        return nbytes <= device_memory() and self._operations(self.step_tiles) <= most
 
     def value(self, operands: Operands, captured: Parts = ()) -> Parts:
         """As `Contraction.value`."""
@@ -146,39 +154,24 @@ class TiledContraction:
     def _outright_refusal(self) -> str | None:
         """A reason to refuse that no choice of tile would remove, or None."""
         own = self.contraction
-        result = footprint.of_arrays(own, own.output)
-        least = sum(operation_count(own, i, {}) for i in range(len(own.steps)))
-        if result > device_memory():
-            return (
-                f"the result takes {humanize(result, 'B')}, and the device has "
-                f"{humanize(device_memory(), 'B')}. Keep fewer labels, or shard it."
-            )
-        if least > MAX_OPERATIONS:
-            largest = max(footprint.of_arrays(own, step.kept) for step in own.steps)
-            return (
-                f"it takes {humanize(least)} operations, with a largest step of "
-                f"{humanize(largest, 'B')}, and the limit is {humanize(MAX_OPERATIONS)} "
-                "operations. Try another optimize=."
-            )
+        if (result := footprint.of_arrays(own, own.output)) > device_memory():
+            return refusals.of_result(result)
+        if (least := self._operations(self._everywhere({}))) > MAX_OPERATIONS:
+            return refusals.of_work(own, least, MAX_OPERATIONS)
         return None
 
     def _refusal(self, job: str, needed: int, tiles: list[Tile]) -> str | None:
         own = self.contraction
-        limit = humanize(int(min(self.limit.bytes, needed)), "B")
         if needed > self.limit.bytes:
-            name = "max_bytes" if self.limit.is_given else "by default max_bytes"
-            return (
-                f"{job} needs {humanize(needed, 'B')} of temporaries in the smallest tiles found, "
-                f"and {name} is {limit}. Raise max_bytes."
-            )
-        if (
-            total := sum(operation_count(own, *pair) for pair in enumerate(tiles))
-        ) > MAX_OPERATIONS:
-            return (
-                f"in tiles that fit in {limit} {job} takes {humanize(total)} operations, and the "
-                f"limit is {humanize(MAX_OPERATIONS)}. Raise max_bytes."
-            )
+            return refusals.of_memory(own, job, needed, self.limit)
+        if (total := self._operations(tiles)) > MAX_OPERATIONS:
+            is_as_given = all(tile.items() <= self._given.items() for tile in tiles)
+            limit = None if is_as_given else self.limit
+            return refusals.of_work_in_tiles(own, job, total, MAX_OPERATIONS, limit)
         return None
+
+    def _operations(self, tiles: list[Tile]) -> int:
+        return sum(operation_count(self.contraction, *pair) for pair in enumerate(tiles))
 
 
 def operation_count(contraction: Contraction, position: int, tile: Tile) -> int:
