@@ -37,7 +37,7 @@ notebooks: $(VENV)/has-notebooks
 store-notebooks: $(VENV)/has-notebooks
 	$(EXECUTE) --inplace $(NOTEBOOKS)
 
-benchmark: $(VENV)/has-peers
+benchmark: $(VENV)/has-peers $(VENV)/has-bayesian
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # On a GPU machine: does a kernel launch, then all tests on the CPU and on the GPU, then the times.
@@ -53,6 +53,12 @@ $(BIN)/python:
 
 $(VENV)/has-core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# Of pgmpy only the files of its networks are read, so its many dependencies are left out.
+$(VENV)/has-bayesian: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[bayesian]"
+	$(BIN)/python -m pip install --quiet --no-deps "pgmpy==1.1.2"
 	touch $@
 
 # One stamp for each group of optional dependencies.

@@ -87,7 +87,7 @@ def spot_check(ring: Semiring, entries: Parts, groups: Iterable[LawGroup]) -> No
     if message := _first_broken(ring, algebra, captured, entries, laws, is_spot_check=True):
         raise ValueError(
             f"{message} This call relies on that law, and would not give the sum of its terms. "
-            "For operators that are no semiring, use map_reduce."
+            "On one or two operands, map_reduce takes operators that are no semiring."
         )
 
 
