@@ -49,6 +49,10 @@ def _held(function: Any, operands: Any) -> int:
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
+def _share(each: int, whole: int) -> str:
+    return f"a device holds {humanize(each, 'B')}, {each / whole:.2f} of {humanize(whole, 'B')}"
+
+
 def _large_result() -> Case:
     a = jnp.asarray(np.random.default_rng(0).standard_normal((8192, 512), np.float32))
     operands, mesh = [a, a.T], jax.make_mesh((2, 4), ("x", "y"))
@@ -57,23 +61,40 @@ def _large_result() -> Case:
     placed = _in_place(shard.plan(_PRODUCT, *operands, semiring="max_plus", mesh=mesh), operands)
 
     def memory() -> str:
-        each, whole = _held(ours, placed), _held(alone, operands)
-        share = f"{each / whole:.2f} of {humanize(whole, 'B')}"
-        return f"a device holds {humanize(each, 'B')}, {share}"
+        return _share(_held(ours, placed), _held(alone, operands))
 
     peers = {"one device": partial(alone, *operands)}
     name = "max_plus 8192x512x8192 on a 2x4 mesh"
     return Case(name, partial(ours, *placed), peers, terms=8192**2 * 512, note=memory)
 
 
-def _training(name: str) -> Case:
-    random, mesh = np.random.default_rng(0), jax.sharding.Mesh(jax.devices()[:2], ("x",))
-    x, w = (jnp.asarray(random.standard_normal((n, 1024), np.float32)) for n in (2048, 1024))
-    step = jax.jit(jax.grad(lambda w, x: contract.matmul(x, w, semiring=name).mean()))
-    shardings = [NamedSharding(mesh, spec) for spec in (PartitionSpec(), PartitionSpec("x"))]
-    ours = partial(step, *jax.device_put([w, x], shardings))
-    peers = {"one device": partial(step, w, x)}
-    return Case(f"{name} data-parallel gradient on 2 devices", ours, peers, _close)
+def _large_graph() -> Case:
+    n, edges, random = 10**5, 10**7, np.random.default_rng(0)
+    values, ends = random.random(edges, np.float32), random.integers(0, n, (2, edges), np.int32)
+    operands = jnp.asarray(random.random(n, np.float32)), contract.sparse(values, *ends, (n, n))
+    mesh = jax.make_mesh((8,), ("x",))
+    ours = partial(shard.einsum, "i,ij->j", semiring="min_plus", mesh=mesh)
+    alone = partial(contract.einsum, "i,ij->j", semiring="min_plus")
+    placed = operands[1].with_values(jax.device_put(values, NamedSharding(mesh, PartitionSpec("x"))))
+
+    def memory() -> str:
+        return _share(_held(ours, operands), _held(alone, operands))
+
+    peers = {"one device": partial(alone, *operands[:1], placed.with_values(jnp.asarray(values)))}
+    name = "min_plus vector times 10^7 edges on 8 devices"
+    return Case(name, partial(ours, operands[0], placed), peers, _close, note=memory)
+
+
+def _uneven_closure(n: int) -> Case:
+    a = np.random.default_rng(0).random((n, n), np.float32)
+    ours = jax.jit(partial(shard.closure, semiring="min_plus", mesh=jax.make_mesh((8,), ("x",))))
+
+    def memory() -> str:
+        temporaries = ours.lower(a).compile().memory_analysis().temp_size_in_bytes
+        return f"a device's temporaries are {temporaries / a.nbytes:.2f} of the matrix"
+
+    peers = {"one device": partial(contract.closure, a, semiring="min_plus")}
+    return Case(f"min_plus closure {n} on 8 devices", partial(ours, a), peers, _close, note=memory)
 
 
 def cases() -> Iterator[Case]:
@@ -86,5 +107,5 @@ def cases() -> Iterator[Case]:
     yield _product("max_plus", 256, None)
     yield _product("max_plus", 8, "j")
     yield _large_result()
-    yield _training("max_plus")
-    yield _training("log")
+    yield _large_graph()
+    yield _uneven_closure(4001)
