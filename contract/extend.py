@@ -10,7 +10,8 @@ from contract.api.explicit_axes import (
     MeshAxes,
     auto_region,
     cuts_of,
-    ending_with,
+    like_operands,
+    like_output,
     mesh_axes,
     sharding_of,
 )
@@ -19,12 +20,14 @@ from contract.api.graph import Graph
 from contract.api.inference import decode_question, marginals_question, sample_question
 from contract.api.intake import Accepted, as_arrays
 from contract.api.jobs import Sharded, run_on_elements, value_job
+from contract.api.outer import OuterArgument
 from contract.api.plan import BasePlan
 from contract.api.request import Request
 from contract.backends.target import Target
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Region
 from contract.execution.operations import Operations
+from contract.execution.sweeps.decode import merged, ranks
 from contract.execution.sweeps.sample import gumbel, minimises
 from contract.figures import humanize
 from contract.ir.program import Labels

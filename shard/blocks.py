@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 from contract.extend import Pattern, Region
 from semiring.elements import Parts, scalar
 from shard.collectives import varying
-from shard.layout import Axes, Cuts, MeshLayout, spec
+from shard.layout import Axes, MeshLayout, spec
 from shard.meshes import AnyMesh, per_device
 
 
@@ -46,9 +46,8 @@ def on_each_device(
     mesh: AnyMesh,
     inputs: Inputs,
     outputs: Sequence[Output],
-    cuts: Cuts,
 ) -> Parts:
-    """The whole arrays of which `function` gives each device's block, as `cuts` lays them out."""
+    """The whole arrays of which `function` gives each device's block."""
     contraction, stored = layout.contraction, list(map(layout.stored, range(len(inputs.operands))))
     full: dict[int | None, int] = {k: n * layout.count(k) for k, n in layout.extents.items()}
 
@@ -62,7 +61,7 @@ def on_each_device(
         *[PartitionSpec()] * 2,
     )
     in_specs = Inputs(*specs)
-    out_specs = tuple(spec(output.labels, cuts) for output in outputs)
+    out_specs = tuple(spec(output.labels, layout.result_cuts) for output in outputs)
     results = per_device(function, mesh, [in_specs], out_specs)(inputs._replace(operands=operands))
     return tuple(
         x[tuple(slice(None if k is None else contraction.sizes[k]) for k in output.labels)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -105,6 +105,18 @@ class Group:
         winner = jnp.argmax(values == value, axis=0)
         indices = jnp.take_along_axis(indices, winner[None, None], 0)[0]
         return value, jnp.where(value == value, indices, -1)
+
+    def merged(
+        self, merge: Callable[[Parts, Parts], Parts], parts: Parts, scatter: int | None
+    ) -> Parts:
+        """The devices' parts, merged in their order. `scatter` counts axes back from the last."""
+        parts = varying(parts, self.axes)
+        every = tuple(
+            self._gathered(x) if scatter is None else self._exchanged(x, x.ndim + scatter)
+            for x in parts
+        )
+        first, others = tuple(x[0] for x in every), tuple(x[1:] for x in every)
+        return lax.scan(lambda old, new: (merge(old, new), None), first, others)[0]
 
     def scan(self, parts: Parts, exclusive: bool) -> Parts:
         """The sum over the devices up to this one, in a logarithmic number of rounds."""

@@ -39,16 +39,26 @@ class CuttableLabels:
         """The labels that can be cut. None has size 1, or belongs to an einsum with no terms."""
         if self.whole.is_empty:
             return {}
-        equation, sliding = self.whole.equation, self.whole.contraction.sliding
-        own = {k: k for k, size in enumerate(equation.sizes) if size > 1 and k not in sliding}
+        equation, fixed = self.whole.equation, self.whole.contraction.sliding | self._inner
+        own = {k: k for k, size in enumerate(equation.sizes) if size > 1 and k not in fixed}
         own |= {edge: label for label, edge in reversed(self.edges.items())}
         return {label: equation.names[named] for label, named in own.items()}
 
+    @property
+    def _inner(self) -> set[int]:
+        """With `outer=`, the other summed labels. Their sums must be whole before it begins."""
+        return set(self.whole.equation.summed) - set(self.whole.equation.decoded)
+
     def cut_for(self, label: int) -> int:
         """The label that is cut when the user names this one."""
+        equation = self.whole.equation
+        if label in self._inner:
+            raise PlanError(
+                f'label "{equation.names[label]}" cannot be cut, since it is summed before the '
+                "labels of outer=. Cut one of those, or an output label."
+            )
         if label in self.edges or label not in self.whole.contraction.sliding:
             return self.edges.get(label, label)
-        equation = self.whole.equation
         position, structure = next(
             (i, own)
             for i, own in equation.structures.items()

@@ -1,4 +1,4 @@
-"""The assignment of labels to mesh axes, and the bytes that each device then holds and sends."""
+"""The assignment of labels to mesh axes, and the blocks that follow from it."""
 
 from __future__ import annotations
 
@@ -11,17 +11,13 @@ from dataclasses import dataclass
 from jax.sharding import PartitionSpec
 
 from contract.extend import Contraction, MeshAxes
-from semiring.recognition import ReductionKind
-from shard.collectives import describe, folds_in_shares
+from semiring.algebra import Algebra
+from shard.collectives import describe
 
 Cuts = Mapping[int, MeshAxes]
 """The mesh axes that cut each label, the major one first."""
 Axes = tuple[int | None, ...]
 """The label of each axis of an array, or None for an axis that is never cut."""
-
-_INDEX_BYTES = 4
-_INDICES_PER_EDGE = 4
-"""An edge has its other end and its place among the values, in the rows' order and the columns'."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +32,11 @@ class MeshLayout:
     """The output label along which the result was asked to be left cut."""
     edges: frozenset[int] = frozenset()
     """The labels that count the edges of sparse matrices. Padding fills their blocks up."""
+
+    @property
+    def algebra(self) -> Algebra:
+        """The algebra of the collective. With `outer=`, only outer labels are cut and summed."""
+        return self.contraction.last_algebra
 
     def axes_of(self, labels: Iterable[int]) -> MeshAxes:
         return tuple(axis for label in labels for axis in self.cuts[label])
@@ -127,83 +128,9 @@ class MeshLayout:
     def collective(self) -> str | None:
         if not self.reduced:
             return None
-        algebra, elements = self.contraction.algebra, self.local.extent(self.local.output)
+        algebra, elements = self.algebra, self.local.extent(self.local.output)
         scatters = self.scattered is not None
         return describe(algebra, self.devices(self.reduced), elements, scatters=scatters)
-
-    @property
-    def operand_bytes(self) -> int:
-        """What a device holds of the operands: its blocks, and what they were cut from."""
-        return sum(map(self._stored_bytes, range(len(self.contraction.inputs))))
-
-    @property
-    def result_bytes(self) -> int:
-        return self._bytes(self.contraction.output, self.storable(self.result_cuts))
-
-    @property
-    def collective_bytes(self) -> int:
-        """The buffers between a device's partial result and its part of the whole one."""
-        output, algebra = self.contraction.output, self.contraction.algebra
-        partial, devices = self._bytes(output, self.cuts), self.devices(self.reduced)
-        block = partial * bool(self._uneven_bytes(output, self.cuts))
-        if not self.reduced:
-            return block
-        if self.scattered is not None:
-            return block + partial * (1 if algebra.kind is ReductionKind.SUM else 2)
-        return block + self._all_reduce_bytes(self.local.extent(output), devices)
-
-    def choice_bytes(self, count: int) -> int:
-        """As `collective_bytes`, where each output has `count` terms' values and indices."""
-        own = self.contraction
-        return (
-            count
-            * self.collective_bytes
-            * (1 + len(own.summed) * _INDEX_BYTES // own.algebra.itemsize)
-        )
-
-    def marginal_bytes(self, labels: Axes, shape: tuple[int, ...]) -> int:
-        """As `collective_bytes`, for a marginal that has this shape on a device."""
-        devices = self.devices(self.axes_of(self.cut_outside(labels)))
-        return self._all_reduce_bytes(math.prod(shape), devices) * (devices > 1)
-
-    @property
-    def traffic_bytes(self) -> int:
-        """Roughly the bytes that a device receives in ring collectives, not counting operands."""
-        output, algebra = self.contraction.output, self.contraction.algebra
-        partial, devices = self._bytes(output, self.cuts), self.devices(self.reduced)
-        rounds = 1 if self.scattered is not None else 2
-        if self.scattered is None and algebra.kind is ReductionKind.LOGSUMEXP:
-            rounds = 4
-        gathered = self._uneven_bytes(output, self.result_cuts)
-        return rounds * partial * (devices - 1) // devices + gathered
-
-    def _all_reduce_bytes(self, elements: int, devices: int) -> int:
-        algebra = self.contraction.algebra
-        if folds_in_shares(algebra, devices, elements):
-            return 2 * elements * algebra.itemsize
-        return elements * algebra.itemsize * (1 + devices * (algebra.kind is ReductionKind.GENERIC))
-
-    def _stored_bytes(self, operand: int) -> int:
-        labels, shape = self.stored(operand), self.local.stored_shape(operand)
-        entries = math.prod(shape)
-        uneven = [k for k in self.sliced if k in labels and not self.divides(k)]
-        if uneven:
-            entries += (
-                entries * self.contraction.extent((*uneven,)) // self.local.extent((*uneven,))
-            )
-        edges = shape[-1] if self.edges.intersection(labels) else 0
-        return (
-            entries * self.contraction.algebra.itemsize + edges * _INDICES_PER_EDGE * _INDEX_BYTES
-        )
-
-    def _bytes(self, labels: tuple[int, ...], cuts: Cuts) -> int:
-        sizes = (-(-self.contraction.sizes[k] // self.devices(cuts.get(k, ()))) for k in labels)
-        return math.prod(sizes) * self.contraction.algebra.itemsize
-
-    def _uneven_bytes(self, labels: tuple[int, ...], cuts: Cuts) -> int:
-        """The bytes of an array kept whole along its uneven labels, or 0 if it has none."""
-        is_even = all(map(self.divides, labels))
-        return 0 if is_even else self._bytes(labels, self.storable(cuts))
 
 
 def spec(labels: Axes, cuts: Cuts) -> PartitionSpec:

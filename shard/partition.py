@@ -11,6 +11,7 @@ from typing import Any
 from jax.sharding import PartitionSpec
 
 from contract.extend import MeshAxes, PlanError, Schedule, cuts_of, mesh_axes
+from shard import footprint
 from shard.labels import CuttableLabels
 from shard.layout import MeshLayout
 
@@ -137,11 +138,12 @@ def _cost(layout: MeshLayout, followed: Mapping[int, MeshAxes], limit: float) ->
     local = layout.local
     terms = sum(local.extent(_visited(layout, step)) for step in local.steps)
     largest = max((local.extent(step.kept) for step in local.steps[:-1]), default=0)
-    memory = layout.operand_bytes + layout.result_bytes + layout.collective_bytes
+    buffers = footprint.of_collective(layout) + footprint.of_padding(layout)
+    memory = footprint.of_operands(layout) + footprint.of_result(layout) + buffers
     memory += largest * local.algebra.itemsize
     moves = not all(map(layout.divides, followed))
-    cost = memory + layout.traffic_bytes + terms / _TERMS_PER_BYTE
-    return moves, _misses_scatter(layout), layout.collective_bytes > limit, cost
+    cost = memory + footprint.of_traffic(layout) + terms / _TERMS_PER_BYTE
+    return moves, _misses_scatter(layout), buffers > limit, cost
 
 
 def _label(whole: Schedule, name: Hashable, option: str) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from contract.extend import MeshAxes, humanize
 from semiring.display import html_table, text_table
+from shard import footprint
 from shard.contraction import ShardedContraction
 from shard.labels import CuttableLabels
 
@@ -44,12 +45,12 @@ def labels(sharded: ShardedContraction) -> dict[Hashable, LabelReport]:
 
 def memory(sharded: ShardedContraction) -> dict[str, int]:
     """The bytes that a device holds, by purpose."""
-    layout = sharded.layout
+    layout, collective = sharded.layout, footprint.of_collective(sharded.layout)
     held = {
-        "operands": layout.operand_bytes,
-        "temporaries": sharded.local.peak_bytes - layout.collective_bytes,
-        "the collective": layout.collective_bytes,
-        "the result": layout.result_bytes,
+        "operands": footprint.of_operands(layout),
+        "temporaries": sharded.local.peak_bytes - collective,
+        "the collective": collective,
+        "the result": footprint.of_result(layout),
     }
     return dict.fromkeys(held, 0) if sharded.whole.is_empty else held
 

@@ -75,7 +75,9 @@ def _large_graph() -> Case:
     mesh = jax.make_mesh((8,), ("x",))
     ours = partial(shard.einsum, "i,ij->j", semiring="min_plus", mesh=mesh)
     alone = partial(contract.einsum, "i,ij->j", semiring="min_plus")
-    placed = operands[1].with_values(jax.device_put(values, NamedSharding(mesh, PartitionSpec("x"))))
+    placed = operands[1].with_values(
+        jax.device_put(values, NamedSharding(mesh, PartitionSpec("x")))
+    )
 
     def memory() -> str:
         return _share(_held(ours, operands), _held(alone, operands))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -110,6 +111,13 @@ def with_batch_cut(
     return auto_region(body, mesh, specs)(*arguments)
 
 
+def with_cuts_kept(body: Callable[..., Any], scalar: Any, arrays: list[Any]) -> Any:
+    """`body(scalar, arrays)`, which gives a list of results that are cut as the arrays are."""
+    if (mesh := _explicit_mesh(arrays)) is None:
+        return body(scalar, arrays)
+    return auto_region(body, mesh, [jax.typeof(x).sharding.spec for x in arrays])(scalar, arrays)
+
+
 def with_auto_axes(
     body: Callable[..., Any], per_operand: bool, equation: Equation, given: Any, *rest: Any
 ) -> Any:
@@ -119,27 +127,42 @@ def with_auto_axes(
         return body(given, *rest)
     specs = [jax.typeof(jax.tree.leaves(x)[0]).sharding.spec for x in given]
     if per_operand:
-        return auto_region(body, mesh, tuple(specs) if any(map(any, specs)) else PartitionSpec())(
-            given, *rest
-        )
+        return like_operands(body, mesh, specs)(given, *rest)
     cuts = cuts_of(equation, dict(enumerate(specs)), equation.output_axes)
     output = PartitionSpec(*(cuts.get(label) for label in equation.output_axes))
-    return ending_with(body, mesh, output)(given, *rest)
+    return like_output(body, mesh, output)(given, *rest)
 
 
-def ending_with(
-    function: Callable[..., Any], mesh: AbstractMesh, spec: PartitionSpec
-) -> Callable[..., Any]:
+def like_output(function: Callable[..., Any], mesh: AbstractMesh, spec: PartitionSpec) -> Any:
     """`auto_region` in which `spec` cuts the last axes of each result. Draws have more in front."""
-    if not mesh.explicit_axes or not any(spec):
-        return auto_region(function, mesh, PartitionSpec())
-    traced_once = jax.jit(function, inline=True)
 
     def aligned(x: Any) -> PartitionSpec:
         return PartitionSpec(*[None] * (x.ndim - len(spec)), *spec)
 
+    return _cut_by(functools.partial(jax.tree.map, aligned) if any(spec) else None, function, mesh)
+
+
+def like_operands(
+    function: Callable[..., Any], mesh: AbstractMesh, specs: Sequence[PartitionSpec]
+) -> Any:
+    """`auto_region` for a tuple of results with these specs, which one scalar may follow."""
+
+    def of_each(results: tuple[Any, ...]) -> Any:
+        return (*specs, PartitionSpec())[: len(results)]
+
+    return _cut_by(of_each if any(map(any, specs)) else None, function, mesh)
+
+
+def _cut_by(
+    specs_of: Callable[[Any], Any] | None, function: Callable[..., Any], mesh: AbstractMesh
+) -> Callable[..., Any]:
+    """`auto_region` with specs that depend on the shapes of the results, or with no cut."""
+    if specs_of is None or not mesh.explicit_axes:
+        return auto_region(function, mesh, PartitionSpec())
+    traced_once = jax.jit(function, inline=True)
+
     def inside(*arguments: Any) -> Any:
         shapes = jax.eval_shape(auto_region(traced_once, mesh, PartitionSpec()), *arguments)
-        return auto_region(traced_once, mesh, jax.tree.map(aligned, shapes))(*arguments)
+        return auto_region(traced_once, mesh, specs_of(shapes))(*arguments)
 
     return inside

@@ -149,7 +149,7 @@ def marginals_question(
         check_normalizable(schedule)
     if labels == ():
         return {}
-    sharded = Sharded.NOT if labels or normalize else Sharded.LIKE_OPERANDS
+    sharded = Sharded.NOT if labels else Sharded.LIKE_OPERANDS
     then = (normalized, schedule) if normalize else ()
     found = request.run(
         marginals_job(labels, normalize), schedule, accepted, sharded=sharded, then=then

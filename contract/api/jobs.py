@@ -28,7 +28,7 @@ from contract.execution.sweeps.traceback import check_labels
 from contract.ir.program import Labels
 from contract.planning.schedule import Schedule
 from contract.planning.signature import Signature
-from contract.primitives import concatenate
+from contract.primitives import concatenate, data_parallel
 from semiring.algebra import Algebra, specialise
 from semiring.builtins import LOG
 from semiring.counts import log_counting
@@ -131,7 +131,10 @@ def marginals_job(of: Labels | None, normalizes: bool) -> Job:
         if not normalizes:
             return tuple(map(own.algebra.result, found))
         smallest = min(sums, key=lambda parts: parts[0].size)
-        found.append(own.operations(captured).sum(tuple(x.ravel() for x in smallest)))
+        if data_parallel.devices_of(smallest) > 1:  # Summing a marginal here would gather it.
+            found.append(runner.value(operands, captured))
+        else:
+            found.append(own.operations(captured).sum(tuple(x.ravel() for x in smallest)))
         return tuple(parts if own.algebra.is_tuple else parts[0] for parts in found)
 
     return job

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from contract.api.explicit_axes import with_batch_cut
+from contract.api.explicit_axes import with_cuts_kept
 from contract.planning.schedule import Schedule
 from contract.primitives.concatenate import map_each
 from semiring.algebra import Algebra
@@ -39,7 +39,7 @@ def normalized(schedule: Schedule, found: Sequence[Any]) -> tuple[Any, ...]:
     makes_floats = algebra.known_mul is Known.TIMES and dtype.kind in "iu"
     dtype = np.dtype(jnp.result_type(float)) if makes_floats else dtype
     divide = functools.partial(map_each, function, dtype=dtype, target=target)
-    quotients = with_batch_cut(divide, (), value, arrays)
+    quotients = with_cuts_kept(divide, value, arrays)
     return tuple(x if makes_floats else algebra.result((x,)) for x in quotients)
 
 

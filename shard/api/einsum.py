@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from contract.extend import Given, Optimize, Request, error_prefix, value_job
+from contract.extend import Given, Optimize, OuterArgument, Request, error_prefix, value_job
 from semiring.definition import Semiring
 from shard.api.plan import ShardedPlan
 from shard.api.running import placement_of, run_sharded, sharded_for
@@ -17,6 +17,7 @@ def einsum(
     *arguments: Any,
     semiring: Semiring | str = "plus_times",
     given: Given | None = None,
+    outer: OuterArgument | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Hashable, int] | None = None,
@@ -29,7 +30,7 @@ def einsum(
     """`contract.einsum` with labels cut across devices, and one phase of collectives at the end.
 
     Args:
-        arguments, semiring, given, optimize, precision, preferred_element_type: As for
+        arguments, semiring, given, outer, optimize, precision, preferred_element_type: As for
             `contract.einsum`.
         max_bytes, tile: Likewise, for the block that each device runs.
         mesh: By default the operands' mesh, then the ambient one, then all devices as axis "x".
@@ -42,7 +43,7 @@ def einsum(
     """
     options = optimize, max_bytes, tile, precision
     request, operands = Request.of(
-        arguments, semiring, options, preferred_element_type, given=given
+        arguments, semiring, options, preferred_element_type, given=given, outer=outer
     )
     with error_prefix("einsum", request.subscripts):
         whole, accepted = request.prepare(operands)
@@ -55,6 +56,7 @@ def plan(
     *arguments: Any,
     semiring: Semiring | str = "plus_times",
     given: Given | None = None,
+    outer: OuterArgument | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Hashable, int] | None = None,
@@ -71,7 +73,7 @@ def plan(
     """
     options = optimize, max_bytes, tile, precision
     request, operands = Request.of(
-        arguments, semiring, options, preferred_element_type, given=given
+        arguments, semiring, options, preferred_element_type, given=given, outer=outer
     )
     with error_prefix("einsum", request.subscripts):
         whole, accepted = request.prepare(operands)

@@ -11,6 +11,7 @@ import numpy as np
 from contract.extend import (
     Given,
     Optimize,
+    OuterArgument,
     Request,
     decode_question,
     error_prefix,
@@ -27,19 +28,21 @@ def decode(
     *arguments: Any,
     semiring: Semiring | str,
     given: Given | None = None,
+    outer: OuterArgument | None = None,
     optimize: Optimize = "auto",
     max_bytes: int | None = None,
     tile: Mapping[Hashable, int] | None = None,
     mesh: AnyMesh | None = None,
     partition: Partition | None = None,
     scatter: Hashable | None = None,
-) -> tuple[jax.Array, dict[Hashable, jax.Array]]:
+) -> tuple[Any, dict[Hashable, jax.Array]]:
     """`contract.decode` across a mesh. Of tied devices, the first one's term wins.
 
     >>> decode("i->", [4, 7, 7], semiring="max_plus", partition={"i": "x"})
     (Array(7, dtype=int32), {'i': Array(1, dtype=int32)})
     """
-    request, operands = Request.of(arguments, semiring, (optimize, max_bytes, tile), given=given)
+    options = optimize, max_bytes, tile
+    request, operands = Request.of(arguments, semiring, options, given=given, outer=outer)
     request = request._replace(run=runs_on(mesh, partition, scatter))
     with error_prefix("einsum", request.subscripts):
         value, indices = decode_question(request, operands)

@@ -15,8 +15,9 @@ from contract.extend import (
     PlanError,
     Schedule,
     Sharded,
-    ending_with,
     execute,
+    like_operands,
+    like_output,
     sharding_of,
 )
 from shard import edges, meshes
@@ -110,6 +111,7 @@ def _on_mesh(job: Callable[..., Any], own: ShardedContraction, sharded: Sharded,
         return job(whole, runner, whole.operands(given), *rest)
 
     if sharded is Sharded.LIKE_OUTPUT:
-        return ending_with(body, own.mesh.abstract_mesh, own.result_spec)(*args)
-    specs = own.operand_specs if sharded is Sharded.LIKE_OPERANDS else PartitionSpec()
-    return meshes.on_mesh(body, own.mesh, specs)(*args)
+        return like_output(body, own.mesh.abstract_mesh, own.result_spec)(*args)
+    if sharded is Sharded.LIKE_OPERANDS:
+        return like_operands(body, own.mesh.abstract_mesh, own.operand_specs)(*args)
+    return meshes.on_mesh(body, own.mesh, PartitionSpec())(*args)

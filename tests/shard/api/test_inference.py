@@ -46,7 +46,7 @@ def test_marginals_in_other_semirings_and_in_tiles(ring):
 
 @slow
 @pytest.mark.parametrize("kinds", ["auto", "explicit"])
-@pytest.mark.parametrize("normalize", [False])
+@pytest.mark.parametrize("normalize", [False, True])
 def test_marginals_lie_as_their_operands_do(kinds, normalize):
     mesh = mesh_of(2, 4, kinds=kinds)
     a, b = operands_for("log", "ij,jk->", {"i": 4, "j": 3, "k": 8})
@@ -136,3 +136,72 @@ def test_no_sample_where_there_is_no_distribution():
     options = {"semiring": "log", "mesh": mesh_of(4), "partition": {"j": "x"}, "shape": (2, 3)}
     draws = shard.sample(jax.random.PRNGKey(0), "ij->i", x, **options)["j"]
     assert_array_equal(draws, np.broadcast_to([-1, -1, -1, 8], (2, 3, 4)))
+
+
+@slow
+def test_samples_in_counting_are_uniform_among_the_best_terms():
+    x = np.int32([3, 1, 1, 2, 5, 2, 1, 4])
+    options = {"mesh": mesh_of(4), "partition": {"i": "x"}, "shape": 3000}
+    draws = shard.sample(
+        jax.random.key(0), "i->", x, semiring=semiring.counting("min_plus"), **options
+    )
+    assert_allclose(np.bincount(draws["i"], minlength=8) / 3000, (x == 1) / 3, atol=0.03)
+    assert (x[draws["i"]] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer", "partition", "collective"),
+    [
+        ("log", "max_plus", {"j": "x", "k": "y"}, "pmax"),
+        pytest.param("max_plus", "log", {"i": "x", "j": "y"}, "pmax and psum", marks=slow),
+        pytest.param("max_times", "plus_times", {"k": ("x", "y")}, "psum", marks=slow),
+    ],
+)
+def test_outer_labels_are_reduced_by_their_own_collective(inner, outer, partition, collective):
+    random = np.random.default_rng(0)
+    a, b = (random.random(shape, np.float32) for shape in ((4, 7, 3), (3, 5)))
+    table = reference.einsum(inner, "ijl,lk->ijk", a, b)
+    options = {"semiring": inner, "outer": (outer, "jk"), "partition": partition}
+    options["mesh"] = mesh_of(2, 4, kinds="explicit")
+    plan = shard.plan("ijl,lk->i", a, b, **options)
+    assert plan.collective == collective
+    assert_allclose(plan(a, b), reference.einsum(outer, "ijk->i", table), rtol=1e-5)
+    if outer == "max_plus":
+        _, best = shard.decode("ijl,lk->i", a, b, **options)
+        expected = reference.winners(outer, "ijk->i", table)
+        assert list(best) == ["j", "k"]
+        assert_array_equal(list(best.values()), list(expected.values()))
+
+
+def test_an_inner_label_is_never_cut():
+    mesh = mesh_of(4, kinds="explicit")
+    x = put(np.arange(24, dtype="f").reshape(3, 8) % 5, mesh, None, "x")
+    options = {"semiring": "log", "outer": ("max_plus", "i")}
+    with pytest.raises(contract.PlanError, match=r'"j" cannot be cut.*outer='):
+        shard.einsum("ij->", x, partition={"j": "x"}, **options)
+    plan = shard.plan("ij->", x, **options)
+    assert "j" not in plan.partition
+    assert_allclose(plan(x), np.logaddexp.reduce(np.asarray(x), 1).max(), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("k", "options"),
+    [
+        (3, {"partition": {"j": "x", "k": "y"}}),
+        pytest.param(3, {"partition": {"j": "y"}, "scatter": "i"}, marks=slow),
+        pytest.param(8, {"partition": {"i": "y", "j": "x"}, "given": {"k": 1}}, marks=slow),
+    ],
+)
+def test_the_k_best_terms(k, options):
+    a, b = operands_for("min_plus", "ij,jk->i", SIZES, special=0)
+    a[3] = np.inf
+    terms = a[:, :, None] + b
+    terms = np.where(np.arange(5) == 1, terms, np.inf) if "given" in options else terms
+    ring, mesh = semiring.top_k("min_plus", k), mesh_of(2, 4, kinds="explicit")
+    values, best = shard.decode("ij,jk->i", a, b, semiring=ring, mesh=mesh, **options)
+    expected = np.sort(terms.reshape(4, -1))[:, :k].T
+    assert_array_equal(values, expected)
+    j, k = np.asarray(best["j"]), np.asarray(best["k"])
+    assert_array_equal(np.where(j < 0, np.inf, terms[range(4), j, k]), expected)
+    for places in (j * 5 + k).T:
+        assert len(set(places[places >= 0])) == (places >= 0).sum()

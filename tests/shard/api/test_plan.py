@@ -110,6 +110,34 @@ def test_a_large_generic_result_is_not_held_once_for_each_device():
     assert held(in_place(planned, *shapes)) <= planned.bytes_per_device * 1.05 < 4.5 * 4 * 1024**2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ring", ["plus_times", "max_plus", "log", SOFT])
+@pytest.mark.parametrize(
+    ("n", "depth", "options"),
+    [
+        (512, 64, {"partition": {"j": "x"}}),
+        (512, 64, {"partition": {"j": "x"}, "scatter": "i"}),
+        (511, 64, {"partition": {"i": "x"}}),
+        (64, 4097, {"partition": {"j": "x"}}),
+    ],
+)
+def test_the_compiled_program_keeps_within_max_bytes(ring, n, depth, options):
+    shapes, options = ((n, depth), (depth, n)), {"semiring": ring, "mesh": mesh_of(4), **options}
+    limit = shard.plan("ij,jk->ik", *shaped(*shapes), max_bytes=10**9, **options).peak_bytes
+    planned = shard.plan("ij,jk->ik", *shaped(*shapes), max_bytes=limit, **options)
+    assert in_place(planned, *shapes).memory_analysis().temp_size_in_bytes <= limit
+
+
+def test_max_bytes_counts_the_collective():
+    operands = "ij,jk->ik", *shaped((128, 4096), (4096, 128))
+    options = {"semiring": "max_plus", "mesh": mesh_of(4)}
+    assert shard.plan(*operands, **options).partition == {"j": ("x",)}
+    options["max_bytes"] = 4 * 128**2
+    assert shard.plan(*operands, **options).collective is None
+    with pytest.raises(contract.PlanError, match=r"the collective needs 131.*kB"):
+        shard.plan(*operands, partition={"j": "x"}, **options)
+
+
 def test_a_plan_shows_labels_the_collective_and_bytes():
     options = {"semiring": "log", "mesh": mesh_of(2, 4), "partition": {"i": "x", "j": "y"}}
     planned = shard.plan("ij,jk->ik", *shaped((7, 8), (8, 3)), **options)
@@ -152,7 +180,7 @@ def test_a_bad_partition_is_a_plan_error(options, message):
 def test_other_refusals():
     with pytest.raises(TypeError, match="mesh= must be a mesh"):
         shard.einsum("i->", [1, 2], mesh=(2, 4))
-    with pytest.raises(ValueError, match="decode needs a semiring whose add is max or min"):
+    with pytest.raises(ValueError, match="decode needs top_k or a semiring whose add is max or min"):
         shard.decode("i->", [1, 2], semiring="log")
 
 
