@@ -1,6 +1,8 @@
-"""Two real processes under `jax.distributed`, which talk over loopback only."""
+"""Real processes under `jax.distributed`, which talk over loopback only."""
 
+import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -17,6 +19,24 @@ pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 EQUATION = "ij,jk->ik"
 PATIENCE = 120
 """Seconds after which a process counts as hung."""
+HERE = Path(__file__).resolve().parent
+ON_LOOPBACK = sys.executable, HERE / "loopback.py"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment_with(devices):
+    # Without the caller's proxies, which would take the coordinator's traffic off this host.
+    environment = {name: text for name, text in os.environ.items() if "proxy" not in name.lower()}
+    return environment | {
+        "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2])),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -29,22 +49,13 @@ def operands():
 @pytest.fixture(scope="module")
 def run(operands, tmp_path_factory):
     """Both processes' results, and how process 0 ended when process 1 was killed in mid-call."""
-    folder, here = tmp_path_factory.mktemp("processes"), Path(__file__).resolve().parent
+    folder = tmp_path_factory.mktemp("processes")
     for rank, own in enumerate((slice(0, 3), slice(3, 6))):
         np.savez(folder / f"operands{rank}.npz", a=operands[0][:, own], b=operands[1][own])
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    # Without the caller's proxies, which would take the coordinator's traffic off this host.
-    environment = {name: text for name, text in os.environ.items() if "proxy" not in name.lower()}
-    environment |= {
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
-        "JAX_PLATFORMS": "cpu",
-        "PYTHONPATH": os.pathsep.join(map(str, here.parents[:2])),
-    }
+    port, environment = free_port(), environment_with(devices=2)
 
     def start(rank):
-        command = [sys.executable, here / "worker.py", str(rank), str(port), folder]
+        command = [*ON_LOOPBACK, HERE / "worker.py", str(rank), str(port), folder]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with (folder / f"errors{rank}").open("w") as errors:
             return subprocess.Popen(command, env=environment, stderr=errors, **pipes)
@@ -84,6 +95,8 @@ def test_each_kind_gives_the_right_result(run, operands, rank):
         "scattered": expected["max_plus"][rank::2],
         "winner": winner,
         "gradient": (winner[:, None] == np.arange(6)[:, None]).sum(-1)[:, 3 * rank : 3 * rank + 3],
+        "marginal": (operands[0].max(0)[:, None] + operands[1])[3 * rank :][:3],
+        "edges": [6, 4, 5],
         "var": operands[1].var(0),
     }
     results = run[0][rank] | {"count": run[0][rank]["count"][:3]}
@@ -98,3 +111,28 @@ def test_when_one_is_ended_the_other_fails_and_gives_no_value(run):
     assert status != 0
     assert "value" not in printed
     assert "JaxRuntimeError" in errors
+
+
+def test_the_script_of_the_manual_runs_as_written_on_four_processes(tmp_path):
+    page = (HERE.parents[1] / "docs" / "sharding.md").read_text("utf-8")
+    (script,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    # Only with these does JAX keep to the address that it is given.
+    assert "coordinator_bind_address=coordinator" in script and '"deactivate"' in script
+    (tmp_path / "job.py").write_text(script, "utf-8")
+    a, b = operands_for("min_plus", EQUATION, {"i": 8, "j": 12, "k": 5})
+    for rank, (left, right) in enumerate(zip(np.split(a, 4, 1), np.split(b, 4))):
+        np.save(tmp_path / f"a{rank}.npy", left)
+        np.save(tmp_path / f"b{rank}.npy", right)
+    command = *ON_LOOPBACK, "job.py", f"127.0.0.1:{free_port()}", "4"
+    options = {"cwd": tmp_path, "env": environment_with(devices=1)}
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank in range(4):
+            errors = stack.enter_context((tmp_path / f"errors{rank}").open("w"))
+            process = subprocess.Popen([*command, str(rank)], stderr=errors, **options)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        for rank, process in enumerate(processes):
+            assert process.wait(PATIENCE) == 0, (tmp_path / f"errors{rank}").read_text()
+    found = np.concatenate([np.load(tmp_path / f"c{rank}.npy") for rank in range(4)])
+    np.testing.assert_array_equal(found, reference.einsum("min_plus", EQUATION, a, b))

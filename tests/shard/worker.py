@@ -1,4 +1,4 @@
-"""One of two processes, each with two devices: `python worker.py RANK PORT FOLDER`.
+"""One of two processes, each with two devices: `worker.py RANK PORT FOLDER`.
 
 It reads only its own part of each operand, writes its results, and then makes one more call.
 Process 1 never joins that call, and waits to be ended.
@@ -8,25 +8,17 @@ import sys
 from pathlib import Path
 
 import jax
-import jaxlib._jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from meshing import BEST_COUNT, SOFT
 
+import contract
 import shard
 
 LOOPBACK = "127.0.0.1"
 
 
 def join(rank, port):
-    """Left alone, gloo listens wherever the host's name points, and JAX has no setting for that."""
-    make, made = jaxlib._jax.make_gloo_tcp_collectives, []
-
-    def on_loopback(**options):
-        made.append(True)
-        return make(**options, hostname=LOOPBACK)
-
-    jaxlib._jax.make_gloo_tcp_collectives = on_loopback
     jax.distributed.initialize(
         f"{LOOPBACK}:{port}",
         num_processes=2,
@@ -36,7 +28,7 @@ def join(rank, port):
         initialization_timeout=60,
         heartbeat_timeout_seconds=6,
     )
-    assert jax.device_count() == 4 and made
+    assert jax.device_count() == 4
 
 
 def own_part(x):
@@ -59,6 +51,8 @@ def main(rank, port, folder):
     def best(a, b):
         return product("max_plus", a, b, mesh=mesh, partition={"i": "core", "j": "host"}).sum()
 
+    graph = contract.sparse(np.arange(7.0), np.arange(7) % 3, np.arange(7) % 2, (3, 2))
+    by_edges = {"j": ("host", "core")}
     results = {name: product(name) for name in ("plus_times", "max_plus", "min_plus", "log")}
     results |= {
         "generic": product(SOFT),
@@ -66,6 +60,8 @@ def main(rank, port, folder):
         "scattered": product("max_plus", scatter="i"),
         "winner": shard.decode("ij,jk->ik", a, b, semiring="max_plus")[1]["j"],
         "gradient": jax.jit(jax.grad(best))(a, b),
+        "marginal": shard.marginals("ij,jk->ik", a, b, semiring="max_plus")[1],
+        "edges": shard.einsum("ij->i", graph, semiring="max_plus", mesh=mesh, partition=by_edges),
         "var": shard.reduce(b, "var", 0),
     }
     np.savez(folder / f"results{rank}.npz", **{name: own_part(x) for name, x in results.items()})

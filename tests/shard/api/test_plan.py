@@ -180,7 +180,7 @@ def test_a_bad_partition_is_a_plan_error(options, message):
 def test_other_refusals():
     with pytest.raises(TypeError, match="mesh= must be a mesh"):
         shard.einsum("i->", [1, 2], mesh=(2, 4))
-    with pytest.raises(ValueError, match="decode needs top_k or a semiring whose add is max or min"):
+    with pytest.raises(ValueError, match="top_k or a semiring whose add is max or min"):
         shard.decode("i->", [1, 2], semiring="log")
 
 
