@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -17,11 +18,14 @@ from contract.algorithms.closure.stages import stages_of
 from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
 from contract.api.explicit_axes import batch_cuts, sharding_of, with_batch_cut
-from contract.api.graph import Graph
+from contract.api.graph import Graph, check_square
 from contract.errors import PlanError
 from contract.ir.reducers.selection import Selection
 from contract.operands.base import as_stored
+from contract.operands.sparse import Sparse
 from contract.planning.signature import Signature
+from semiring.algebra import specialise
+from semiring.builtins import BUILT_IN
 from semiring.definition import Semiring
 from semiring.elements import Parts
 from semiring.registry import get
@@ -51,9 +55,25 @@ def closure(
     """
     with error_prefix("closure"):
         ring, routes = get(semiring), bool(return_predecessors)
-    # The method for sources or a sparse graph depends on values, which the fast path would hide.
+    # The fast path hides values, so it serves only the calls whose method depends on none.
     if sources is None and isinstance(a, np.ndarray | jax.Array):
         return fast_call(_checked, (None, routes), ring)(a)
+    if sources is not None and type(a) is Sparse and ring in _always_searched():
+        with error_prefix("closure"):
+            check_square(a.shape)
+            sources = _as_sources(sources, a.shape[-1])
+        return fast_call(_from_sources, (routes,), ring)(a, sources)
+    return _checked(sources, routes, ring, a)
+
+
+@functools.cache
+def _always_searched() -> list[Semiring]:
+    """The built-in semirings in which some sources of any sparse graph take a search."""
+    dtypes = (np.dtype("float32"),)
+    return [ring for ring in BUILT_IN.values() if specialise(ring, dtypes)[0].selects]
+
+
+def _from_sources(routes: bool, ring: Semiring, a: Any, sources: Any) -> Any:
     return _checked(sources, routes, ring, a)
 
 

@@ -28,7 +28,8 @@ class Sparse(Structured):
     pattern: Pattern
 
     def __repr__(self) -> str:
-        if not hasattr(self._first, "shape"):  # JAX also builds trees whose leaves are not arrays.
+        # JAX also builds trees whose leaves are not arrays.
+        if not all(hasattr(x, "shape") for x in (self._first, self.rows)):
             return f"Sparse({self.values!r})"
         return f"Sparse({self.dtype}{list(self.shape)}, {self.stored_shape[-1]} edges)"
 

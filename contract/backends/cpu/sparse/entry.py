@@ -11,12 +11,14 @@ from contract.backends.cpu.runtime.batches import call_of, has_kernels, items_pe
 from contract.backends.cpu.runtime.launch import Call, Launch, Recipe
 from contract.backends.cpu.sparse import correcting, dijkstra, forests, products, searches
 from contract.backends.cpu.sparse.pieces import Nest
+from contract.backends.cpu.sparse.rows import PREDICTABLE
 from contract.backends.llvm.builder import I32
 from contract.backends.llvm.operations import obstacle, unsupported
 from contract.backends.target import Kernels, Target
 from contract.ir.edge_fold import EdgeFold, Side
 from contract.ir.program import Buffer
 from contract.ir.reducers.base import Reducer
+from contract.ir.reducers.edges import WinningEdge
 from contract.ir.search import TracedSearch
 from contract.ir.tracing import traced
 
@@ -27,7 +29,7 @@ _TERMS_PER_STEP = 32
 _PIECE_STEPS, _MOST_PIECES = 1 << 14, 64
 """The fewest vectors of terms in a piece of a product, and the most pieces. Neither depends on the
 number of threads, so a sum rounds alike with any."""
-_MOST_VECTORS = 4
+_MOST_VECTORS, _MOST_EDGE_LANES = 4, 8
 
 
 def _over_items(
@@ -70,6 +72,13 @@ def why_no_kernel(reducer: Reducer, target: Target, platform: str = "cpu") -> st
     return obstacle(reducer) or loading.failure()
 
 
+def _goes_along_rows(fold: EdgeFold, edges: int) -> bool:
+    """True if that pays, if no term depends on its row, and if terms may merge in any order."""
+    is_product = {Side.ROW, Side.INDEX}.isdisjoint(fold.inputs) and Side.EDGE not in fold.outputs
+    pays = fold.width == 1 and edges > max(PREDICTABLE * fold.shape[0], _MOST_EDGE_LANES)
+    return pays and is_product and not isinstance(fold.reducer, WinningEdge)
+
+
 def edge_fold_call(
     fold: EdgeFold, shapes: _Shapes, used: Sequence[int], results: list[Buffer], target: Target
 ) -> Call | None:
@@ -80,11 +89,12 @@ def edge_fold_call(
     items, edges = results[0].shape[0], shapes[1][1]
     states = [part.dtype for part in reducer.identity]
     widest = max(dtype.itemsize for dtype in (*states, *reducer.dtypes))
-    lanes = lanes_within(width, unit_for(target).vector_bytes // widest)
+    lanes = lanes_within(width, most_lanes := unit_for(target).vector_bytes // widest)
     most = _MOST_VECTORS if len(states) <= 2 else 2
     tiles = -(-width // (lanes * most))
     vectors = -(-width // (lanes * tiles)) if Side.ROW in fold.outputs else 1
-    nest = Nest(reducer, fold.inputs, fold.outputs, lanes, vectors, width == 1)
+    along = min(most_lanes, _MOST_EDGE_LANES) * _goes_along_rows(fold, edges)
+    nest = Nest(reducer, fold.inputs, fold.outputs, lanes, vectors, width == 1, along)
     steps = (edges + fold.shape[0]) * -(-width // lanes)
     pieces = max(1, min(steps // _PIECE_STEPS, _MOST_PIECES))
 

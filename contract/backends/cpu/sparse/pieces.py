@@ -36,6 +36,8 @@ class Nest(NamedTuple):
     """The vectors in a tile of the width. One vector is no wider than the width."""
     is_vector: bool
     """True if the width is 1."""
+    edge_lanes: int
+    """The lanes of `along_rows.py`, or 0 if it does not apply."""
 
 
 class Tile(NamedTuple):
@@ -75,7 +77,7 @@ class EdgeKernel:
         sizes = self.n + 1, self.edges, self.edges, *map(size.__getitem__, nest.inputs)
         own = [entry_of(x, item, self._runs[i], sizes[i]) for i, x in enumerate(arguments)]
         self.rows, self.inputs = Rows(self.columns, self.edges, *own[:3]), own[3:]
-        self.starts, self.others = own[:2]
+        self.starts, self.others, self.order = own[:3]
         self.outputs = [x + item * size[side] for x, side in zip(outputs, nest.outputs)]
         self.shared = self.entries(Side.ITEM, self.function.constant(0))
         if scratch:
@@ -95,9 +97,9 @@ class EdgeKernel:
             high.set(is_before.select(high.get(), middle - 1))
         return low.get(), (position - low.get()).max(0)
 
-    def entries(self, side: Side, at: Value) -> Bindings:
+    def entries(self, side: Side, at: Value, lanes: int = 0) -> Bindings:
         """A vector of each input of this side."""
-        lanes = self.nest.lanes
+        lanes = lanes or self.nest.lanes
 
         def read(x: Pointer) -> Value:
             if side in (Side.ROW, Side.COLUMN):

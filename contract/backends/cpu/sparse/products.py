@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 
+from contract.backends.cpu.sparse.along_rows import BufferedTerms
 from contract.backends.cpu.sparse.pieces import EdgeKernel, Nest, Tile
-from contract.backends.cpu.sparse.rows import PlainRows, at_most
+from contract.backends.cpu.sparse.rows import at_most
 from contract.backends.llvm.arithmetic import State
 from contract.backends.llvm.builder import I32, I64, Function, Value, fold_lanes
 from contract.backends.llvm.cascade import Cascade
@@ -24,17 +25,13 @@ def onto_rows(nest: Nest) -> Function:
     kernel.slot_rows[piece * 2 + 1] = (bottom > top).select(bottom, kernel.n).resize(I32)
     stop = stop.min(kernel.edges)
 
-    def whole_rows() -> None:
-        first = function.variable(kernel.rows.span(top)[1].max(start))
-        with function.loop(top + 1, bottom) as row:
-            last = at_most(kernel.starts[row + 1], stop)
-            with kernel.tiles(nest.vectors) as tile:
-                states = _sums(kernel, row, first.get(), last, tile)
-                cases = [kernel.shared | arithmetic.state(state.get()) for state in states]
-                results = arithmetic.evaluate_each(nest.reducer.finish, cases, nest.lanes)
-                for at, own in zip(tile.offsets, results):
-                    kernel.write(Side.ROW, row * kernel.width + at, own)
-            first.set(last.max(start))
+    def whole_row(row: Value, first: Value, last: Value) -> None:
+        with kernel.tiles(nest.vectors) as tile:
+            states = _sums(kernel, row, first, last, tile)
+            cases = [kernel.shared | arithmetic.state(state.get()) for state in states]
+            results = arithmetic.evaluate_each(nest.reducer.finish, cases, nest.lanes)
+            for at, own in zip(tile.offsets, results):
+                kernel.write(Side.ROW, row * kernel.width + at, own)
 
     with function.loop(piece * 2, piece * 2 + 2) as slot:
         row = kernel.slot_rows[slot].resize(I64)
@@ -43,16 +40,19 @@ def onto_rows(nest: Nest) -> Function:
             (state,) = _sums(kernel, row, first.max(start), last.min(stop), tile)
             store(kernel.slots, slot * kernel.width + tile.offsets[0], state.get())
     with function.when(top < bottom):
-        if not nest.is_vector:
-            whole_rows()
-        else:
-            # With one term to an edge, its indices take most of the instructions.
-            with function.either(kernel.rows.are_plain(start, stop)) as otherwise:
-                general, kernel.rows = kernel.rows, PlainRows(*kernel.rows)
-                whole_rows()
-                otherwise()
-                kernel.rows = general
-                whole_rows()
+        buffered = BufferedTerms(kernel, stop) if nest.edge_lanes else None
+        position = function.variable(kernel.rows.span(top)[1].max(start).min(stop))
+        with function.loop(top + 1, bottom) as row:
+            first = position.get()
+            position.set(last := at_most(kernel.starts[row + 1], stop).max(first))
+            if buffered is None:
+                whole_row(row, first, last)
+            else:
+                with function.either(last - first > buffered.capacity) as otherwise:
+                    whole_row(row, first, last)
+                    otherwise()
+                    results = arithmetic.finish(buffered.sum(first, last), kernel.shared)
+                    kernel.write(Side.ROW, row, results)
     if Side.EDGE in nest.outputs:
         kernel.clear_padding(piece)
     return function

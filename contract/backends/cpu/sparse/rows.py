@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from contract.backends.llvm.builder import I32, I64, Value
+from contract.backends.llvm.builder import I64, Value
 from contract.backends.llvm.memory import Pointer
 
-_UNSIGNED = np.dtype("uint32")
-_CHECKED_AT_ONCE = 16
+UNSIGNED = np.dtype("uint32")
+PREDICTABLE = 4
+"""Up to this mean degree, that of a grid, a branch on each edge is quicker than none."""
 
 
 def at_most(index: Value, last: Value) -> Value:
     """An int32 as an int64 from 0 to `last`. A negative one counts as too large."""
-    return index.cast("bitcast", _UNSIGNED).resize(I64).min(last)
+    return index.cast("bitcast", UNSIGNED).resize(I64).min(last)
 
 
 class Rows(NamedTuple):
@@ -44,31 +45,6 @@ class Rows(NamedTuple):
     def place(self, edge: Value) -> Value:
         """The position of an edge's value."""
         return edge if self.order is None else at_most(self.order[edge], self.edges - 1)
-
-    def are_plain(self, first: Value, stop: Value) -> Value:
-        """True if these edges are at least a vector, with columns in range and values in order."""
-        assert self.others is not None and self.order is not None
-        function, lanes = first.function, _CHECKED_AT_ONCE
-        at, holds = function.variable(first), function.variable(stop - first >= lanes)
-        ramp = function.constant(list(range(lanes)), I32, lanes)
-        with function.repeat(lambda: holds.get() & (at.get() < stop)):
-            edge = at.get().min(stop - lanes)
-            columns = (self.others + edge).load(lanes).cast("bitcast", _UNSIGNED)
-            is_moved = (self.order + edge).load(lanes).differs(ramp + edge.resize(I32))
-            holds.set(~(is_moved | (columns >= self.columns.resize(_UNSIGNED))).any())
-            at.set(edge + lanes)
-        return holds.get()
-
-
-class PlainRows(Rows):
-    """Rows of which only edges that `are_plain` are read."""
-
-    def end(self, row: Value, edge: Value) -> Value:
-        assert self.others is not None
-        return self.others[edge].resize(I64)
-
-    def place(self, edge: Value) -> Value:
-        return edge
 
 
 def entry_of(view: Pointer, item: Value, run: Value, size: Value | int) -> Pointer:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from contract.backends.cpu.runtime.heap import Heap
 from contract.backends.cpu.runtime.launch import DONE, views
-from contract.backends.cpu.sparse.rows import Rows, entry_of
+from contract.backends.cpu.sparse.rows import PREDICTABLE, Rows, entry_of
 from contract.backends.llvm.builder import BOOL, I32, I64, Function, Value
 from contract.backends.llvm.memory import Pointer, store
 from contract.backends.llvm.operations import apply
@@ -15,8 +15,6 @@ from contract.ir.search import TracedSearch
 
 _AHEAD = 8
 """How many vertices ahead the edges are prefetched. Their starts are fetched twice as far ahead."""
-_PREDICTABLE = 4
-"""Up to this mean degree, that of a grid, a branch on each edge is quicker than none."""
 
 
 class SearchKernel:
@@ -127,7 +125,7 @@ def breadth_first(search: TracedSearch) -> Function:
 
     with kernel.each_source():
         has_zeros = _has_zeros(kernel)
-        with function.either(has_zeros | (kernel.edges <= n * _PREDICTABLE)) as otherwise:
+        with function.either(has_zeros | (kernel.edges <= n * PREDICTABLE)) as otherwise:
             search_from_source(True)
             otherwise()
             search_from_source(search.routes)
