@@ -35,7 +35,7 @@ def build(search: TracedSearch, lanes: int) -> Function:
     # Without its stale entries the queue holds at most n, and then has room for any row.
     capacity = n * 2 + (n if search.is_dense else kernel.edges)
     pair = [(search.dtype, capacity + 1), (I32, capacity + 1)]
-    heap = Heap(function, [*pair, *pair, *pair[1:] * search.tables, (BOOL, n)])
+    heap = Heap(function, [*pair, *pair, *[(I64, capacity + 1)] * search.routes, (BOOL, n)])
     *arrays, was_scanned = heap.arrays
 
     with kernel.each_source():
@@ -50,14 +50,15 @@ def build(search: TracedSearch, lanes: int) -> Function:
             return key.equals(distances[vertex.resize(I64)])
 
         # The routes are noted beside the pushed entries and stored later, for the few that win.
+        # A note has the vertex in its high half, and the edge in its low one unless it is dense.
         notes, first_noted = arrays[4:], function.variable(0)
 
         def store_routes() -> None:
             if not notes:
                 return
             with function.loop(first_noted.get(), queue.size.get()) as i:
-                end = queue.entries[1][i].resize(I64)
-                store(kernel.tables, end, load(notes, i - first_noted.get()))
+                end, note = queue.entries[1][i].resize(I64), notes[0][i]
+                store(kernel.tables, end, kernel.route(note >> 32, note & 0xFFFFFFFF))
 
         with function.repeat(lambda: queue.size.get() > 0):
             queue.take(pace.batch(), kernel.zero)
@@ -80,15 +81,13 @@ def build(search: TracedSearch, lanes: int) -> Function:
                         queue.keep(is_live)
                         first_noted.set(queue.size.get())
                     pace.count(was_scanned[vertex], stop - first)
-                    was_scanned[vertex] = true
+                    was_scanned[vertex], high = true, vertex << 32
                     with _candidates(kernel, key, first, stop, lanes) as edge:
                         end = kernel.rows.end(vertex, edge)
                         new, old = kernel.times(key, kernel.weight(edge)), distances[end]
                         wins = kernel.beats(new, old)
                         distances[end] = _better(kernel, new, old)
-                        store(
-                            notes, queue.size.get() - first_noted.get(), kernel.route(vertex, edge)
-                        )
+                        store(notes, queue.size.get(), [high if search.is_dense else high | edge])
                         queue.push(new, end, wins)
             store_routes()
             pace.adapt(queue.taken.get())
