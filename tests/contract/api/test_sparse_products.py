@@ -99,6 +99,24 @@ def test_rows_that_are_cut_among_tasks(unit, width):
     )
 
 
+@slow
+@pytest.mark.parametrize(
+    ("unit", "name"),
+    [("avx512", "min_plus"), ("avx2", "log"), ("neon", "plus_times"), ("sse", "boolean")],
+)
+def test_a_vector_times_rows_of_every_length(unit, name):
+    """The edges come sorted and shuffled. Some rows do not fit the kernel's buffer of terms."""
+    random = np.random.default_rng(0)
+    rows = np.repeat(np.arange(3000), random.permutation(np.r_[:300, np.arange(2700) % 20]))
+    columns, values, x = random.integers(0, 500, len(rows)), uniform(len(rows)), uniform(500)
+    x[7], values[::997] = np.nan, INF
+    values, x = (y > 0.8 if name == "boolean" else y for y in (values, x))
+    for order in np.lexsort([columns, rows]), random.permutation(len(rows)):
+        a = sparse(values[order], rows[order], columns[order], (3000, 500))
+        with contract.backend(unit):
+            np.testing.assert_allclose(matmul(a, x, semiring=name), product(a, x, name), rtol=1e-5)
+
+
 def test_infinities_and_nan_spread_only_through_stored_entries(kernels_or_plain):
     a = sparse([INF, 1, np.nan, 2, -INF, INF], [0, 0, 1, 2, 3, 5], [0, 1, 1, 2, 1, 2], (6, 4))
     value, winner = decode("ij,j->i", a, [-INF, 5, np.nan, np.nan], semiring="min_plus")
@@ -305,6 +323,9 @@ def test_corrupt_indices_stay_inside_the_buffers():
         broken = contract.Sparse(a.values, jax.tree.map(noise, a.pattern))
         y, pullback = jax.vjp(lambda v, x, a=broken: matmul(a.with_values(v), x), a.values, x)
         assert [np.asarray(each).shape for each in pullback(y)] == [(50_000,), (700, 20)]
+        assert np.asarray(matmul(broken, x[:, 0])).shape == (900,)
+        found = contract.marginals("ik,ij,jk->", y, broken, x, semiring="plus_times")
+        assert np.asarray(found[1]).shape == (50_000,)
 
 
 def test_a_plan_counts_the_edges():

@@ -96,6 +96,14 @@ def test_marginals_in_other_semirings_and_their_gradients(kernels_or_plain):
 
 
 @slow
+def test_the_marginal_of_an_edge_keeps_its_small_terms(kernels_or_plain):
+    faint = np.full((2, 100_003), -17, np.float32)
+    faint[:, 0] = 0
+    found = marginals("ik,ij,jk->", faint, sparse(0.0, [0], [1], (2, 2)), 0 * faint, semiring="log")
+    assert abs(found[1][0] - np.log1p(100_002 * np.exp(-17))) <= 64 * 2.0**-23
+
+
+@slow
 @pytest.mark.default_backend
 def test_marginals_keep_the_order_of_a_mul_that_does_not_commute():
     """An element is a map t -> a * t + b, and mul composes two."""
