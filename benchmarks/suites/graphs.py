@@ -13,7 +13,7 @@ from benchmarks.graphs import KINDS
 from benchmarks.timing import Case
 
 SIZES = 10**4, 10**5, 10**6
-_MOST_TERMS = 1 << 26
+_MOST_TERMS = 1 << 27
 """JAX's segment operations hold several arrays of all terms, so larger products are left out."""
 _close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
 
@@ -98,7 +98,7 @@ def searches(sizes=SIZES) -> Iterator[Case]:
     reach = jax.jit(functools.partial(contract.closure, semiring="boolean", sources=5))
     for title, matrix, a in _graphs(sizes):
         wide = matrix.astype(np.float64)  # scipy would convert it at each call.
-        for count in (1, 16) if a.shape[0] < 10**6 else (1,):
+        for count in 1, 16:
             sources = 5 + 37 * np.arange(count)
             peer = {"dijkstra": functools.partial(dijkstra, wide, indices=sources)}
             ours = functools.partial(distances, a, sources=sources)

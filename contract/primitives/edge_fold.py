@@ -146,8 +146,8 @@ class _OverEdges(ItemwiseRoutine, LinearRoutine):
 
     @property
     def transposed(self) -> _OverEdges:
-        (reducer, inputs, outputs, *sizes), count = self.fold, self.linear
+        (reducer, inputs, outputs, shape, width), count = self.fold, self.linear
         assert isinstance(reducer, TangentSum)
         turned = replace(reducer, is_transposed=not reducer.is_transposed)
-        fold = EdgeFold(turned, (*inputs[:-count], *outputs), inputs[-count:], *sizes)
+        fold = EdgeFold(turned, (*inputs[:-count], *outputs), inputs[-count:], shape, width)
         return replace(self, fold=fold)

@@ -109,7 +109,7 @@ def _linear_sums(stages: Stages, slopes: list[list[Any]], terms: list[Any]) -> l
 
     def add(into: list[Any], y: list[Any], slopes: Any, sources: Any, targets: Any) -> list[Any]:
         before = [part.at[sources].get(mode="clip") for part in y]
-        moved = (sum(map(jnp.multiply, row, before)) for row in slopes)
+        moved = (functools.reduce(jnp.add, map(jnp.multiply, row, before)) for row in slopes)
         return [x.at[targets].add(z.astype(x.dtype), mode="drop") for x, z in zip(into, moved)]
 
     def solve(each: Any, reverse: bool, _: Any, y: list[Any]) -> list[Any]:

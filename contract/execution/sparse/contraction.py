@@ -37,13 +37,13 @@ class SparseContraction(Contraction):
     def of(whole: Contraction, listed: Mapping[int, Listed], count: int) -> SparseContraction:
         """`count` includes the further labels of `listed`, which have size 1."""
         sizes = whole.sizes + (1,) * (count - len(whole.sizes))
-        return SparseContraction(**_fields(whole) | {"sizes": sizes}, listed=listed)
+        return SparseContraction(**_fields(whole, sizes=sizes), listed=listed)
 
     @functools.cached_property
     def dense(self) -> Contraction:
         """The same contraction without the layouts of the sparse operands."""
         layouts = {i: layout for i, layout in self.layouts.items() if i not in self.listed}
-        return Contraction(**_fields(self) | {"layouts": layouts})
+        return Contraction(**_fields(self, layouts=layouts))
 
     @functools.cached_property
     def sliding(self) -> set[int]:
@@ -101,7 +101,7 @@ class SparseContraction(Contraction):
             if self.corner.keys().isdisjoint(listed.ends):
                 return pattern
             starts = (jnp.asarray(self.corner.get(k, 0)).astype(np.int32) for k in listed.ends)
-            rows, columns = (x - start for x, start in zip(pattern, starts))
+            rows, columns = (x - start for x, start in zip(pattern[:2], starts))
             return pattern_of(rows, columns, (self.sizes[listed.row], self.sizes[listed.column]))
 
         return {i: of_block(whole[i], listed) for i, listed in self.listed.items()}, tuple(own)
@@ -120,5 +120,5 @@ class SparseContraction(Contraction):
         return self.run(actions, made[-1:], operands, captured)[0]
 
 
-def _fields(contraction: Contraction) -> dict[str, Any]:
-    return {x.name: getattr(contraction, x.name) for x in dataclasses.fields(Contraction)}
+def _fields(contraction: Contraction, **changes: Any) -> dict[str, Any]:
+    return {x.name: getattr(contraction, x.name) for x in dataclasses.fields(Contraction)} | changes
