@@ -51,7 +51,7 @@ _IMPORTED = time.time() - _IMPORT_SECONDS
 _FILES = sorted(
     os.path.join(folder, name)
     for package in _PACKAGES
-    for folder, _, names in os.walk(sys.modules[package].__path__[0])
+    for folder, _, names in os.walk(sys.modules[package].__path__[0], followlinks=True)
     for name in names
     if name.endswith(".py")
 )

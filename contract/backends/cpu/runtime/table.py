@@ -68,17 +68,26 @@ def kernel_at(table: Pointer, number: Value) -> Value:
 
 
 class _Closer:
-    """Stops the callbacks at exit, since Python then kills or hangs any thread that enters it."""
+    """Stops the callbacks at exit, since Python then kills or hangs any thread that enters it.
+
+    Python drops the handlers at exit after the last has run. Until then kernels can still load, for
+    the handlers' own calls and for the effects that JAX's handler waits for.
+    """
+
+    is_exiting = False
+
+    def note_exit(self) -> None:
+        self.is_exiting = True
 
     def __del__(self) -> None:
+        if not self.is_exiting:  # `multiprocessing` drops them as a child starts.
+            return
         _loader[_IS_CLOSED] = 1
-        time.sleep(0)  # A system call, so that the store is seen before the count is read.
+        time.sleep(_POLL_SECONDS)  # This also makes the store visible before the count is read.
         while _loader[_CALLERS]:
             time.sleep(_POLL_SECONDS)
 
 
-# Python drops a handler's arguments after the last handler has run. Until then kernels can load,
-# for the handlers' own calls and for the effects that JAX's handler waits for.
-atexit.register(id, _Closer())
+atexit.register(_Closer().note_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _loader.__setitem__(_CALLERS, 0))

@@ -185,11 +185,15 @@ check(square(spoilt), spoilt)
     assert "could not be loaded" in finish(start(script))[0]
 
 
-@pytest.mark.parametrize("delay", [0, 300])
-def test_a_process_may_exit_while_a_computation_needs_a_fallback(delay):
+@pytest.mark.parametrize("delay", [10, 1500])
+def test_a_process_may_exit_during_or_before_the_loading_of_a_fallback(delay):
     script = f"""
-late = lambda x: jax.lax.fori_loop(0, {delay}, lambda _, y: jnp.tanh(y @ a), a)
-result = jax.jit(lambda x: square(x + 0 * late(x)))(spoilt)
+import time
+late = lambda: jax.lax.fori_loop(0, {delay}, lambda _, y: jnp.tanh(y @ a), a)
+run = jax.jit(lambda x: square(x + 0 * late()))
+run(a).block_until_ready()
+modules.load = lambda wanted, real=modules.load: (time.sleep(0.2), real(wanted))
+result = run(spoilt)
 """
     counts(script)
 
@@ -200,6 +204,10 @@ def test_kernels_load_in_a_handler_at_exit():
     command[-1] += "square(a).block_until_ready()"
     done = subprocess.run(command, cwd=ROOT, text=True, capture_output=True, timeout=300)
     assert done.stdout == "None (160, 160)\n", done.stderr
+
+
+def test_a_fallback_loads_in_a_worker_that_has_dropped_the_handlers_at_exit():
+    counts("import atexit; atexit._clear(); check(square(spoilt), spoilt)")
 
 
 def test_a_child_that_is_forked_while_another_thread_compiles_can_compile():
