@@ -25,7 +25,7 @@ from contract.backends.llvm import compiler
 from semiring.expression import Node
 
 _PACKAGES = "contract", "semiring"
-_SCALARS = (type(None), bool, int, float, str, bytes)
+_SCALARS = (type(None), bool, int, float, str, bytes, range)
 _IMPORT_SECONDS = 5
 """At most this long passes between the import of our first module and that of this one."""
 

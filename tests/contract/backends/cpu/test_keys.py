@@ -29,7 +29,7 @@ def values():
     functions = lambda x: x + 1, lambda x: x + 2, lambda x: x * 0.0, lambda x: x * -0.0, jnp.exp
     return [
         *(None, 0, 0.0, -0.0, False, "0", b"0", np.int32(0), np.float32(0), F32, F64, "float32"),
-        *((), ((),), (1, 2), ((1,), 2), ((1, 2),), ((), F32), Buffer((), F32), *Role),
+        *((), ((),), (1, 2), range(1, 3), ((1,), 2), ((1, 2),), ((), F32), Buffer((), F32), *Role),
         *(*UNITS.values(), dataclasses.replace(UNITS["avx2"], widest_tile=2)),
         *(trace(function, [F32]) for function in functions),
     ]
