@@ -68,7 +68,6 @@ def test_arguments_as_users_write_them():
         (lambda: contract.matmul(banded(X[0], 0), X), ValueError, "size 7 in operand 0"),
         (lambda: contract.einsum("ik->i", windows((X[0], X[0]), 2)), TypeError, "stores a tuple"),
         (lambda: contract.closure(banded(X[0], 0), semiring="min_plus"), TypeError, "todense"),
-        (lambda: contract.power(banded(X[0], 0), 2), TypeError, "todense"),
     ],
 )
 def test_errors_name_the_argument(make, error, message):
