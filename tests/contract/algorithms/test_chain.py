@@ -132,6 +132,29 @@ def test_skipping_states_keeps_every_bit(name):
         jax.tree.map(assert_array_equal, found, chain(*arrays, semiring=name, return_path=True))
 
 
+@pytest.mark.parametrize("size", [3, 23, 75])
+def test_a_long_path_takes_the_first_of_the_best_predecessors(size):
+    """Paths merge soon, late or never, so the guesses that stretches start from must be mended."""
+    random, time = np.random.default_rng(size), 301
+    noise, same = random.integers(-4, 0, (size, size)), np.eye(size, dtype=bool)
+    cycle, unreached = np.roll(same, 1, 1), np.arange(size) == 0
+    matrices = [noise, noise + 30 * same, *(np.where(x, noise, -INF) for x in (cycle, ~unreached))]
+    transition, start = np.float32(matrices * 2)[:, None], np.float32(noise[0])
+    steps = random.integers(-4, 0, (8, time, size)).astype(np.float32)
+    lengths = np.array([time] * 4 + [127, 128, 129, 130])
+    _, paths = chain(
+        start, transition, steps, semiring="max_plus", lengths=lengths, return_path=True
+    )
+    for (matrix,), each, length, path in zip(transition, steps, lengths, np.asarray(paths)):
+        states = [start + each[0]]
+        for step in each[1:length]:
+            states.append((states[-1][:, None] + matrix).max(0) + step)
+        expected = [states.pop().argmax()]
+        while states:
+            expected.append((states.pop() + matrix[:, expected[-1]]).argmax())
+        assert path.tolist() == expected[::-1] + [-1] * (time - length)
+
+
 @pytest.mark.parametrize("moves", [(), (4, 1), (4, 5)], ids=["shared", "own", "per step"])
 def test_what_lies_past_a_length_changes_nothing(moves, lowering):
     start, transition, steps = model(1, 6, 3, moves, batch=(4,))

@@ -49,6 +49,8 @@ for wide numbers to be faster than narrow ones; and for log's own to beat scaled
 _BAND_VECTORS, _MOST_LANES = {True: 4, False: 2}, 64
 """How many registers a term of a band fills, by whether it is light. They share the loop's own
 instructions and hide each other's latency. The `bands` benchmark set them."""
+_FEWEST_TRANSPOSED_STATES, _VISITS_PER_COLUMN = 8, 2
+"""With fewer states, or fewer steps for each, a best path is found as quickly in the matrix itself."""
 _FEWEST_ROWS = 3
 """With fewer sequences to a thread, a tile of the product would be mostly empty."""
 
@@ -70,7 +72,12 @@ def forward_call(recurrence: Recurrence, shapes: Shapes, target: Target) -> Call
     cut, rows = _cut(model, items, scales or (is_one_matrix and sums_floats))
     inputs = algebra.dtypes * (recurrence.wanted is Wanted.SAMPLES)
     outputs = tuple(result.dtype for result in results)
-    alone = alone._replace(inputs=inputs, outputs=outputs)
+    alone = alone._replace(
+        inputs=inputs,
+        outputs=outputs,
+        adds_by_fma=unit_for(target).adds_by_fma and algebra.selects,
+        transposes=_transposes(recurrence, is_one_matrix, size, time * cut.bundle),
+    )
     frame, wide, widened = alone._replace(rows=rows), wide_form(algebra), traced
     if wide:
         widened = traced_recurrence(recurrence._replace(algebra=wide.algebra))
@@ -141,6 +148,13 @@ def _frame(
 
 def _is_one_matrix(recurrence: Recurrence, model: Model) -> bool:
     return recurrence.storage is Storage.DENSE and model.transition[0][1] == 1
+
+
+def _transposes(recurrence: Recurrence, is_one_matrix: bool, size: int, steps: int) -> bool:
+    """True if the trace-back visits the columns often enough to repay a transposed copy."""
+    if recurrence.wanted is Wanted.PATHS and not recurrence.ranks:
+        return is_one_matrix and _FEWEST_TRANSPOSED_STATES <= size <= steps // _VISITS_PER_COLUMN
+    return recurrence.wanted is Wanted.SAMPLES
 
 
 def _scales(recurrence: Recurrence, model: Model) -> bool:

@@ -61,7 +61,9 @@ class _Exact(Forward):
             predecessors = PackedPredecessors(self.packed)
         else:
             self.transition = (PrunedTransition if prunes else transition_for)(data, traced.total)
-            predecessors = (Transposed if self.wanted is Wanted.SAMPLES else Predecessors)(data)
+            transposes = data.frame.transposes and not traced.is_wide
+            predecessors = (Transposed if transposes else Predecessors)(data)
+        self.predecessors = predecessors
         self.draws = self.best = self.runners_up = None
         if self.wanted is Wanted.SAMPLES:
             self.draws = Draws(predecessors, self.times.product, in_logs=True)
@@ -77,8 +79,7 @@ class _Exact(Forward):
         with self.function.when(self.data.matrix_stride.equals(0)):
             self.bad_matrix.set(self._check_matrix(self._elements(self.data.transition)))
             self.transition.analyse(self.data.transition)
-        if self.draws:
-            self.draws.predecessors.prepare(self.data.transition)
+        self.predecessors.prepare(self.data.transition)
 
     def begin(self) -> None:
         data, size = self.data, self.size

@@ -25,6 +25,7 @@ class Column:
 
     def __init__(self, vectors: Vectors, parts: list[Pointer], stride: Value | None = None) -> None:
         self.vectors, self._parts, self._stride = vectors, parts, stride
+        self.is_contiguous = stride is None
 
     def factors(self, state: list[Pointer], k: Value, lanes: int = 1) -> tuple[Element, Element]:
         """The state's entries and the weights, for the terms from `k` on."""
@@ -49,7 +50,7 @@ class _PackedColumn(Column):
         slot, self._packed = j & -packed.lanes, packed
         self._column, self._first = packed.vectors.column(slot), packed.first(slot)
         self._lane, count = j - self._column, packed.first(slot + packed.lanes) - self._first
-        self.vectors = Vectors(SizeClass.any_size(1), count)
+        self.vectors, self.is_contiguous = Vectors(SizeClass.any_size(1), count), False
 
     def _term(self, k: Value) -> Term:
         return Term(self._first + k, k, self._column)
@@ -67,6 +68,9 @@ class _PackedColumn(Column):
 
 class Predecessors:
     """Reads a dense matrix in place."""
+
+    paths_merge = True
+    """True if the best paths into different states usually share all but their last few steps."""
 
     def __init__(self, data: Sequences) -> None:
         self.data, self.function, self.widest = data, data.function, data.size
@@ -112,6 +116,8 @@ class Transposed(Predecessors):
 
 
 class PackedPredecessors(Predecessors):
+    paths_merge = False
+
     def __init__(self, packed: Packed) -> None:
         super().__init__(packed.data)
         self._packed, self.widest = packed, packed.widest.max(packed.size)

@@ -48,6 +48,9 @@ class Frame(NamedTuple):
     storage: Storage
     search: Search | None = None
     """If it is set, the kernel takes only matrices in which it finds a band."""
+    adds_by_fma: bool = False
+    transposes: bool = False
+    """True if the trace-back reads a dense matrix from a transposed copy."""
 
 
 class Cut(NamedTuple):

@@ -173,7 +173,9 @@ class Transition:
                 absorb(row, sums[0])
         else:
             looped = size - size % ways
-            with function.loop(0, looped, ways) as k:
+            by_fma = self.data.frame.adds_by_fma and not fixed
+            adding = arithmetic.adding_by_fma(by_fma and not arithmetic.reducer.sums_products)
+            with adding, function.loop(0, looped, ways) as k:
                 for way in range(ways):
                     absorb(k + way, sums[way])
             for way in range(ways - 1):
