@@ -27,6 +27,8 @@ from contract.backends.llvm.roles import Role, hoisted
 from contract.ir.tracing import TracedReducer
 
 Patterns = dict[int, LanePattern]
+Span = tuple[Value, Value]
+"""The first of some columns, and their number."""
 
 
 class ProductAxes(NamedTuple):
@@ -37,7 +39,7 @@ class ProductAxes(NamedTuple):
 
 
 def cut(
-    shape: ProductAxes, grain: tuple[int, int], most: tuple[int, int], tasks: int
+    shape: ProductAxes, grain: tuple[int, int], most: tuple[int, int], tasks: int, threads: int
 ) -> tuple[int, list[int]]:
     """The number of tasks and the words, for blocks of whole grains, no larger than `most`."""
     batch, rows, columns, depth = map(axes.visits, shape)
@@ -50,6 +52,9 @@ def cut(
             row_cuts *= 2
         else:
             break
+    # More cuts of the rows give a block to each thread that would idle while the last ones run.
+    turns = -(-batch * row_cuts * column_cuts // threads)
+    row_cuts = turns * threads // (batch * column_cuts)
     height = -(-row_grains // row_cuts) * grain[0]
     width = -(-column_grains // column_cuts) * grain[1]
     blocks = -(-rows // height) * -(-columns // width)

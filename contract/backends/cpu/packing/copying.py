@@ -6,17 +6,17 @@ import functools
 
 import numpy as np
 
-from contract.backends.cpu.packing.lanes import CONTIGUOUS, LanePattern
+from contract.backends.cpu.packing.lanes import CONTIGUOUS, QUAD, LanePattern, transposed
 from contract.backends.llvm.builder import I64, Function, Value
 from contract.backends.llvm.memory import Pointer, stack
 
 SQUARE = 8
 """The side of the squares that are transposed in registers. Both extents are multiples of it."""
 MOST_COLUMNS = 2048
-"""The room in a copy's table of columns. No block is wider, and no chunk is deeper."""
+"""The room in a copy's table of columns. No caller copies more at once."""
 _BAND = 16
 """How many strided columns are copied down all the rows together: a cache line of float32."""
-_AHEAD = 512
+_AHEAD = 1024
 """How many entries ahead to prefetch, in whole rows."""
 
 Extent = Value | int
@@ -53,9 +53,7 @@ def _transposing(itemsize: int) -> Function:
     pitch, rows, columns = function.args[2:]
     with function.loop(0, columns, SQUARE) as c, function.loop(0, rows, SQUARE) as r:
         start, corner = source + (r * pitch + c), target + (c * rows + r)
-        vectors = [(start + pitch * i).load(SQUARE) for i in range(SQUARE)]
-        for i, vector in enumerate(_transposed(vectors)):
-            (corner + rows * i).store(vector)
+        _transpose_square([start + pitch * i for i in range(SQUARE)], corner, rows)
     return function
 
 
@@ -86,9 +84,7 @@ def _copying(itemsize: int) -> Function:
             corner = target + (r * pitch + places[c // SQUARE])
             with function.either(is_transposed) as otherwise:
                 start = source + row_at[r]
-                vectors = [(start + column_at[c + i]).load(SQUARE) for i in range(SQUARE)]
-                for i, vector in enumerate(_transposed(vectors)):
-                    (corner + pitch * i).store(vector)
+                _transpose_square([start + column_at[c + i] for i in range(SQUARE)], corner, pitch)
                 otherwise()
                 pattern = LanePattern.at(column_at + c, SQUARE)
                 with function.loop(0, SQUARE) as y:
@@ -96,14 +92,9 @@ def _copying(itemsize: int) -> Function:
     return function
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Swap the off-diagonal blocks of 1, 2 and 4 lanes in turn."""
-    vectors = list(vectors)
-    for size in (1, 2, 4):
-        low = [lane if not lane & size else SQUARE + lane - size for lane in range(SQUARE)]
-        for i in range(SQUARE):
-            if not i & size:
-                a, b = vectors[i], vectors[i + size]
-                vectors[i] = a.shuffle(low, b)
-                vectors[i + size] = a.shuffle([lane + size for lane in low], b)
-    return vectors
+def _transpose_square(rows: list[Pointer], target: Pointer, pitch: Value) -> None:
+    """Write the columns of the square that has these rows to `target`, `pitch` apart."""
+    for first in range(0, SQUARE, QUAD):
+        quads = [(row + first).load(QUAD) for row in rows]
+        for i, vector in enumerate(transposed(quads), first):
+            (target + pitch * i).store(vector)

@@ -129,7 +129,7 @@ class LanePattern:
                 else:
                     with function.either(adjacent) as otherwise:
                         quads = [(pointers[0] + at).load(QUAD) for at in offsets]
-                        for result, vector in zip(results, _transposed(quads)):
+                        for result, vector in zip(results, transposed(quads)):
                             result.set(vector)
                         otherwise()
                         gather()
@@ -154,7 +154,7 @@ class LanePattern:
                     pointer[self.offsets[lane]] = slot[lane]
 
 
-def _transposed(quads: list[Value]) -> list[Value]:
+def transposed(quads: list[Value]) -> list[Value]:
     """For each lane of these short vectors, one long vector with that lane of them all."""
     while len(quads) > QUAD:
         both = range(2 * quads[0].lanes)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contract.backends.cpu.packing.blocks import BlockTask, SavedStates
+import itertools
+
+from contract.backends.cpu.packing.blocks import BlockTask, SavedStates, Span
 from contract.backends.cpu.packing.lanes import abreast_for
 from contract.backends.llvm.builder import Value
 from contract.backends.llvm.memory import load
@@ -10,16 +12,22 @@ from contract.ir.tracing import reads
 
 
 def write_strip(
-    task: BlockTask, saved: SavedStates, lanes: int, height: int, row: Value, strip: Value
+    task: BlockTask,
+    saved: SavedStates,
+    lanes: int,
+    height: int,
+    row: Value,
+    strip: Value,
+    slab: Span,
 ) -> None:
-    """Write up to `height` rows from `row` on, whose states are saved from row `strip` on."""
+    """Write a slab's `height` rows from `row` on, whose states are saved from row `strip` on."""
     function, arithmetic, finish = task.function, task.arithmetic, task.reducer.finish
     needed, abreast = reads(task.reducer, finish), abreast_for(finish, height)
     count = (task.rows - row).min(height)
     streamed = [
         i for i in (*needed, *arithmetic.outputs) if i in task.row_at and i in task.column_at
     ]
-    with function.loop(0, task.columns, lanes) as column:
+    with function.loop(slab[0], task.columns.min(slab[0] + slab[1]), lanes) as column:
         patterns = task.column_patterns([*needed, *arithmetic.outputs], column)
         with function.loop(0, count, abreast) as first:
             rows = [(first + u).min(count - 1) if u else first for u in range(abreast)]
@@ -34,11 +42,11 @@ def write_strip(
             for view, values in zip(arithmetic.outputs, zip(*results)):
                 starts = [task.starts[view] + task.row_at[view][row + r] for r in rows]
                 patterns[view].store_each(starts, values)
-            if abreast > 1:
-                for view in streamed:
-                    ahead = (
-                        task.column_at[view][column]
-                        + (task.row_at[view][1] - task.row_at[view][0]) * height
-                    )
-                    for r in rows:
-                        (task.starts[view] + (task.row_at[view][row + r] + ahead)).prefetch()
+            # A strip is written in more streams than the hardware follows, so prefetch the next.
+            for part, r in itertools.product(saved.parts, rows):
+                (part + saved.at(strip + r + height, column)).prefetch()
+            for view in streamed:
+                row_at = task.row_at[view]
+                ahead = task.column_at[view][column] + (row_at[1] - row_at[0]) * height
+                for r in rows:
+                    (task.starts[view] + (row_at[row + r] + ahead)).prefetch()

@@ -1,20 +1,22 @@
 """The dense loop nest for matrix products: BLIS's loops round a register-tiled micro-kernel.
 
 A task takes its block's depth a *chunk* at a time, and first offers each chunk to the pruned nest,
-if it has one. Otherwise it takes the chunk in *passes*. A pass packs the panels of all the columns.
-Then, for each strip of rows, it packs the strip and runs the micro-kernel across the panels.
+if it has one. What that leaves is taken a *slab* of columns at a time, and a slab in *passes* over
+its terms. A pass packs the slab's panels. Then, for each strip of rows, it packs the strip and runs
+the micro-kernel across the panels.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from contract.backends.cpu.packing.blocks import BlockTask, SavedStates
+from contract.backends.cpu.packing.blocks import BlockTask, SavedStates, Span
 from contract.backends.cpu.packing.panels import Panels
 from contract.backends.cpu.packing.results import write_strip
 from contract.backends.cpu.products.register_tile import RegisterTile, tile_for
@@ -34,6 +36,8 @@ from contract.ir.tracing import TracedReducer, reads
 _PANEL_DEPTH = 256
 """The most terms in a pass, which is BLIS's KC. A strip of rows stays in the first-level cache."""
 _ROW_PITCH = _PANEL_DEPTH + 16  # Rows a power of two apart would share cache sets.
+_SLAB_BYTES = 2048
+"""The most bytes in a row of a slab, so that its packed panels stay in the second-level cache."""
 _BAND, PACKED_TERMS = 16, 8
 """How many terms are packed at once: across all the columns, and along one row."""
 _GATED_SHARE = 8
@@ -73,6 +77,15 @@ class Design(NamedTuple):
         width = pruned.panel_width(self.unit, reducer.identity[0].dtype)
         return math.lcm(rows, width), math.lcm(columns, width)
 
+    def slab(self, reducer: TracedReducer) -> int:
+        """The most columns in a slab, which is BLIS's NC. A rescan keeps the panels twice."""
+        columns = self.columns_in(reducer, _SLAB_BYTES // (2 if self.rescans else 1))
+        grain = self.grain(reducer)[1]
+        return max(grain, columns - columns % grain)
+
+    def columns_in(self, reducer: TracedReducer, row_bytes: int) -> int:
+        return row_bytes * self.tile(reducer).lanes // self.unit.vector_bytes
+
 
 def build(reducer: TracedReducer, design: Design) -> Function:
     return _Dense(reducer, design).function
@@ -87,11 +100,14 @@ class _Dense:
         self.has_own_gate = reducer.gate is not None and roles[reducer.gate] is Role.OWN
         self.stretch = STRETCH if rescans else 1
         """A pass is filled up to a multiple of this many terms."""
+        self.slab = task.padded_columns.min(design.slab(reducer))
         self.chunk = _even_share(task.depth, CHUNK)
         room = self.chunk.round_up(WORD_BITS)
-        self.panel_depth = _even_share(self.chunk, _PANEL_DEPTH).round_up(self.stretch)
+        grain = max(self.stretch, self.tile.unroll)
+        self.panel_depth = _even_share(self.chunk, _PANEL_DEPTH).round_up(grain)
         self.pruner = pruned.Pruner(task, unit, room) if prunes else None
-        self.rescan = Rescan(task, self.tile, self.panel_depth, _PANEL_DEPTH) if rescans else None
+        self.panel_entries = entries = self.panel_depth * self.slab
+        self.rescan = Rescan(task, self.tile, entries, _PANEL_DEPTH) if rescans else None
         self.runs_ended = self.function.variable(0)
         self._allocate(room + PACKED_TERMS)
         with self.function.loop(task.first_item, task.last_item) as item:
@@ -115,9 +131,12 @@ class _Dense:
         left, right, saved, (self.column_alive,), by_column, rest = task.allocate(
             room,
             [(packed_dtype(node, reducer), strip) for node in task.hoisted[Role.LEFT]],
-            [(packed_dtype(node, reducer), depth * columns) for node in task.hoisted[Role.RIGHT]],
+            [
+                (packed_dtype(node, reducer), self.panel_entries)
+                for node in task.hoisted[Role.RIGHT]
+            ],
             [(dtype, states * levels) for dtype in self.arithmetic.state_dtypes],
-            [(BOOL, columns)],
+            [(BOOL, self.slab)],
             self.rescan.arrays if self.rescan else [],
             self.pruner.arrays if self.pruner else [],
         )
@@ -144,32 +163,37 @@ class _Dense:
             with function.when(is_first | ((task.depth > self.chunk) & (depth > 0))):
                 padded = terms.round_up(WORD_BITS) if self.pruner else terms.round_up(self.stretch)
                 task.tabulate_terms(first, terms, padded + PACKED_TERMS)
-            terms, start = terms.min(depth), zero
+            terms, pruned_columns = terms.min(depth), zero
             if self.pruner:
                 is_worth = needed * (_GATED_SHARE * self.tile.lanes) >= task.rows * task.columns
-                start = self.pruner.attempt(first, terms, is_worth).select(terms, 0)
+                pruned_columns = self.pruner.attempt(first, terms, is_worth)
             # The last chunk has one pass at least, even of no terms, which writes the results.
             is_last = first + terms >= depth
             # A later chunk may be pruned, which reads the states of all the padded columns.
             width = self.tile.shape[1]
             tiled = (task.columns + (width - 1)) // width * width
             columns = is_last.select(tiled, task.padded_columns)
-            stop = is_last.select(terms.max(start + 1), terms)
-            with function.loop(start, stop, self.panel_depth) as k:
-                length = (terms - k).min(self.panel_depth)
-                writes = is_last & (k + length >= terms)
-                self._pass(first, k, length.round_up(self.stretch), columns, writes)
+            runs_before = self.runs_ended.get()
+            with function.loop(0, columns, self.slab) as left:
+                slab = left, (columns - left).min(self.slab)
+                start = (pruned_columns >= left + slab[1]).select(terms, 0)
+                stop = is_last.select(terms.max(start + 1), terms)
+                self.runs_ended.set(runs_before)
+                with function.loop(start, stop, self.panel_depth) as k:
+                    length = (terms - k).min(self.panel_depth)
+                    writes = is_last & (k + length >= terms)
+                    self._pass(first, k, length.round_up(self.stretch), slab, writes)
 
-    def _pass(self, chunk: Value, k: Value, terms: Value, columns: Value, writes: Value) -> None:
+    def _pass(self, chunk: Value, k: Value, terms: Value, slab: Span, writes: Value) -> None:
         """Absorb `terms` terms from term `k` of the chunk on, and store the results if `writes`."""
         task, function, lanes = self.task, self.function, self.tile.lanes
         height, width = self.tile.shape
         is_busy = (terms > 0) | (chunk + k).equals(0)
-        columns = is_busy.select(columns, 0)
+        left, columns = slab[0], is_busy.select(slab[1], 0)
         # A band of terms is packed across all columns, so that the source is read in long streams.
         with function.loop(0, terms, _BAND) as band, function.loop(0, columns, lanes) as column:
             to = (column - column % width) * terms + column % width + band * width
-            alive = self.right.pack(column, lanes, k + band, (terms - band).min(_BAND), to)
+            alive = self.right.pack(left + column, lanes, k + band, (terms - band).min(_BAND), to)
             if self.reducer.gate is not None:
                 was_alive = (band > 0).select(self.column_alive[column], False)
                 self.column_alive[column] = alive | was_alive
@@ -182,18 +206,18 @@ class _Dense:
                 at = slot.min(terms - many).max(0)
                 row_alive.set(self.left.pack(k + at, many, row, height, at) | row_alive.get())
             strip = self.keeps_state.select(row, 0)
-            with function.loop(0, columns, width) as column:
-                count = function.variable(terms)
+            with function.loop(0, columns, width) as place:
+                column, count = left + place, function.variable(terms)
                 if self.reducer.gate is not None:
                     with function.when(terms > 0):
-                        flags = [self.column_alive[column + j] for j in range(0, width, lanes)]
+                        flags = [self.column_alive[place + j] for j in range(0, width, lanes)]
                         needed = row_alive.get() & functools.reduce(operator.or_, flags)
                         needed &= self._gate(row, row + height, column, column + width) > 0
                         count.set(needed.select(terms, 0))
                 own = self._own_values(row, column)
                 at = self.saved.at(strip, column)
                 places = {(r, v): at + self.saved.row_pitch * r + v * lanes for r, v in own}
-                tile = _Operands(own, places, chunk + k, column * terms)
+                tile = _Operands(own, places, chunk + k, place * terms)
                 if self.reducer.run_length:
                     self._in_runs(tile, count.get(), terms, writes)
                 elif self.rescan:
@@ -202,7 +226,7 @@ class _Dense:
                 else:
                     self._at_once(tile, count.get(), chunk + k > 0)
             with function.when(writes):
-                write_strip(task, self.saved, lanes, height, row, strip)
+                write_strip(task, self.saved, lanes, height, row, strip, slab)
         if self.reducer.run_length:
             self.runs_ended.set(self.runs_ended.get() + _shares(terms, self.reducer.run_length))
 
@@ -218,6 +242,9 @@ class _Dense:
 
         if not self.pruner:
             resume(lambda old, _: old)
+        else:
+            for part, r in itertools.product(self.saved.parts, range(self.tile.rows)):
+                (part + places[r, 0]).prefetch()
         self._micro_kernel(tile, states, self.function.constant(0), count)
         if self.pruner:  # It may have saved later terms. Only a merge gives ties to the earlier.
             resume(lambda old, new: arithmetic.merge(old, new, {}))

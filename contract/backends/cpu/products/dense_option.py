@@ -23,7 +23,7 @@ from contract.ir.tracing import TracedReducer, traced
 
 _PRUNED_DEPTH, _PRUNED_SIDE, _PRUNED_OUTPUTS = 192, 96, 60_000
 """With fewer terms, rows or columns, or outputs, summarising costs more than skipping saves."""
-_DENSE_ROWS, _PRUNED_ROWS, _PRUNED_ROW_GRAIN = 768, 1024, 16
+_DENSE_ROWS, _PRUNED_ROWS, _PRUNED_ROW_GRAIN = 768, 1280, 16
 """The most rows in a block, which is BLIS's MC, and what a pruned block's rows are rounded to."""
 _RESCANNED_DEPTH, _RESCANNED_ROWS = 6, 8
 """With fewer terms for each lane of a vector, or fewer rows, an index in the micro-kernel is as
@@ -32,8 +32,9 @@ _RESCAN_CYCLES = 4
 """The cost of a rescan for each output."""
 _COSTLY_PACKING = 16
 """Each block packs its operands again, so with more instructions than this there are few blocks."""
-_BLOCK_BYTES = 2048
-"""The most bytes in a row of a block, so that its packed panels stay in the second-level cache."""
+_PRUNED_BYTES = 10240
+"""The most bytes of states in a row of a pruned block. Each block summarises its operands again, so
+larger is faster, until its memory passes the 32 MB that glibc's `malloc` keeps between calls."""
 
 
 def option(
@@ -48,9 +49,8 @@ def option(
         is_large = min(rows, columns) >= _PRUNED_SIDE and rows * columns >= _PRUNED_OUTPUTS
         prunes = may_prune and is_large and depth >= _PRUNED_DEPTH and can_prune(first, roles)
         step, height = (_PRUNED_ROW_GRAIN, _PRUNED_ROWS) if prunes else (tile.rows, _DENSE_ROWS)
-        # A rescan keeps the panels twice. Pruning gains more from a wide block than that costs.
-        row_bytes = _BLOCK_BYTES // (2 if design.rescans and not prunes else 1)
-        most = height, row_bytes * tile.lanes // design.unit.vector_bytes
+        widest = design.columns_in(first, _PRUNED_BYTES // len(first.identity))
+        most = height, widest if prunes else design.slab(first)
         # With a thread for each block, equal blocks matter more than whole panels for pruning.
         in_panels = prunes and (batch > 1 or columns > THREADS * most[1])
         grain = step, design._replace(prunes=in_panels).grain(first)[1]
@@ -64,7 +64,8 @@ def option(
             recipes.append(Recipe(dense.build, (each, dense.Design(roles, unit, also, rescans))))
         name = "pruned or " * prunes + "dense {}x{}".format(*tile.shape)
         name += " with a rescan" * design.rescans
-        return Launch(name, tuple(recipes), *blocks.cut(shape, grain, most, tasks))
+        cut = blocks.cut(shape, grain, most, tasks, min(tasks, THREADS))
+        return Launch(name, tuple(recipes), *cut)
 
     cycles = _cycles(roles, shape, tile, traits(reducer, unit)[3])
     return Option(batch * (cycles + design.rescans * _RESCAN_CYCLES * rows * columns), launch)

@@ -58,7 +58,9 @@ class Rescan:
     A pass has a whole number of stretches. The last one is filled by repeating its last term.
     """
 
-    def __init__(self, task: BlockTask, tile: RegisterTile, depth: Value, most_depth: int) -> None:
+    def __init__(
+        self, task: BlockTask, tile: RegisterTile, entries: Value, most_depth: int
+    ) -> None:
         self.task, self.tile, self.function = task, tile, task.function
         self.values = Arithmetic(task.function, without_index(task.reducer))
         """The arithmetic of the micro-kernel."""
@@ -72,8 +74,7 @@ class Rescan:
         """For each output of a tile, the offsets of its stretch on both sides, and of its state."""
         self._improved = stack(self.function, I64, -(-size // _WORD_BITS))
         self.arrays: list[tuple[np.dtype, Value]] = [
-            (packed_dtype(node, task.reducer), depth * task.padded_columns)
-            for node in task.hoisted[Role.RIGHT]
+            (packed_dtype(node, task.reducer), entries) for node in task.hoisted[Role.RIGHT]
         ]
 
     def use(self, by_column: Sequence[Pointer], left: Panels, saved: SavedStates) -> None:

@@ -9,8 +9,9 @@ column of B. The depth is taken a chunk at a time, and a chunk is absorbed in th
    if `a[k]` times the panel's bound on `b[k]` beats that. The few such terms are absorbed last.
 
 Rounding is monotone, so skipping changes no bit. The stages run on one corner of the block first,
-and stages 2 and 3 then on a sample of the rows. If either needs too many terms, the chunk is left
-to the dense nest. The `pruning` benchmark suite measures the effect of the constants here.
+and in each panel stages 2 and 3 begin with a sample of the rows. If either needs too many terms,
+the remaining panels are left to the dense nest. The `pruning` benchmark suite measures the effect
+of the constants here.
 """
 
 from collections.abc import Callable, Sequence
@@ -73,19 +74,19 @@ class Pruner:
         self.saved, self.by_column, self.by_row = saved, pointers[count:-parts], pointers[-parts:]
 
     def attempt(self, first: Value, terms: Value, is_allowed: Value) -> Value:
-        """Absorb a chunk into the saved states if pruning pays, and return true if it did.
+        """Absorb a chunk into the saved states while pruning pays, and count the columns done.
 
-        If not, the states may hold some of the chunk's terms. Absorbing those again is harmless.
+        The other columns may hold some of the chunk's terms. Absorbing those again is harmless.
         """
         task, function, summary, width = self.task, self.function, self.summary, self.width
         self.first = first
         summary.begin(first, terms)
-        pays = function.variable(is_allowed & (task.rows * task.columns >= _LEAST_OUTPUTS))
+        done = function.variable((is_allowed & (task.rows * task.columns >= _LEAST_OUTPUTS)).bits())
         # The corner is the one further from the diagonal. Near the diagonal even a matrix of
         # distances can be pruned, which would say nothing about the rest.
         is_above = task.first_row < task.first_column + task.columns // 2
         corner = is_above.select((task.columns - width).max(0) & -width, 0)
-        with function.loop(0, 2) as turn, function.when(pays.get()):
+        with function.loop(0, 2) as turn, function.when(done.get() > 0):
             is_corner = turn.equals(0)
             rows = is_corner.select(task.rows.min(_CORNER_ROWS), task.rows)
             left = is_corner.select(corner, 0)
@@ -95,21 +96,22 @@ class Pruner:
                 summary.add_rows(top, (rows - top).min(width))
                 with function.loop(left, right, width) as column:
                     self._absorb_columns(top, column)
-            pays.set(self._absorb_rows(rows, left, right, is_corner))
-        return pays.get()
+            done.set(self._absorb_rows(rows, left, right, is_corner))
+        return done.get()
 
     def _absorb_columns(self, top: Value, column: Value) -> None:
         """Run stage 1 on a square of outputs. It is made column by column, and then transposed."""
         function, width, lanes = self.function, self.width, self.lanes
         starts = self.summary.lists[RIGHT].starts + column
+        at, is_first = self.saved.at(top, column), self.first.equals(0)
         with function.loop(0, width) as j:
+            self._prefetch_row(at + j * width)
 
             def keep(row: Value, state: list[Value]) -> None:
                 store(self.by_column, j * width + row, state)
 
             self._absorb(RIGHT, starts[j], starts[j + 1], self.summary.transposed_band, keep)
         # The first chunk writes the saved states, and a later one is merged into them.
-        at, is_first = self.saved.at(top, column), self.first.equals(0)
         for source, saved, by_row in zip(self.by_column, self.saved.parts, self.by_row):
             target = is_first.select((saved + at).address, by_row.address)
             transpose(source, width, Pointer.to(target, source.dtype), width, width)
@@ -117,25 +119,24 @@ class Pruner:
             self.saved.merge(at + i, load(self.by_row, i, lanes))
 
     def _absorb_rows(self, rows: Value, left: Value, right: Value, is_corner: Value) -> Value:
-        """Run stages 2 and 3 on the sample. If it keeps to its budget, do the rest and say so."""
+        """Run stages 2 and 3 until a panel's sample overruns the budget. Count the columns done."""
         function, starts = self.function, self.summary.lists[LEFT].starts
         samples = is_corner.select(rows, (rows + (_ROWS_PER_SAMPLE - 1)) // _ROWS_PER_SAMPLE)
-        samples *= (right - left) // self.width
-        budget = function.variable(samples * self._budget_per_row(left, is_corner))
-        extra_terms = function.variable(0)
-        with (
-            function.loop(0, 2) as phase,
-            function.loop(left, right, self.width) as column,
-            function.loop(0, rows) as row,
-        ):
-            is_sample = is_corner | ((row + row // _ROWS_PER_SAMPLE) % _ROWS_PER_SAMPLE).equals(0)
-            with function.when(is_sample.equals(phase.equals(0)) & (budget.get() >= 0)):
-                spent = self._absorb_row(row, column, starts[rows])
-                with function.when(is_sample):
-                    extra_terms.set(extra_terms.get() + spent)
-                    budget.set(budget.get() - spent - (starts[row + 1] - starts[row]))
+        allowance = samples * self._budget_per_row(left, is_corner)
+        budget, extra_terms, done = (function.variable(0) for _ in range(3))
+        with function.loop(left, right, self.width) as column, function.when(budget.get() >= 0):
+            budget.set(budget.get() + allowance)
+            with function.loop(0, 2) as phase, function.loop(0, rows) as row:
+                is_sample = (row + row // _ROWS_PER_SAMPLE) % _ROWS_PER_SAMPLE
+                is_sample = is_corner | is_sample.equals(0)
+                with function.when(is_sample.equals(phase.equals(0)) & (budget.get() >= 0)):
+                    spent = self._absorb_row(row, column, starts[rows])
+                    with function.when(is_sample):
+                        extra_terms.set(extra_terms.get() + spent)
+                        budget.set(budget.get() - spent - (starts[row + 1] - starts[row]))
+            done.set(done.get() + (budget.get() >= 0).bits() * self.width)
         self.summary.lengthen_lists(extra_terms.get() // samples)
-        return budget.get() >= 0
+        return done.get()
 
     def _budget_per_row(self, column: Value, is_corner: Value) -> Value:
         """How many terms a row of a panel may absorb before the dense nest would be quicker."""
@@ -158,9 +159,7 @@ class Pruner:
         def merge(j: Value, state: list[Value]) -> None:
             self.saved.merge(at + j, state)
 
-        for part in self.saved.parts:
-            for j in range(0, self.width, CACHE_LINE // part.dtype.itemsize):
-                (part + (at + (self.width + j))).prefetch()
+        self._prefetch_row(at + self.width)
         self._absorb(LEFT, starts[row], starts[row + 1], summary.panel(column), merge)
         results, offsets = (
             [(x + j).load(lanes) for j in range(0, self.width, lanes)]
@@ -174,6 +173,12 @@ class Pruner:
             self._absorb(LEFT, spare, end, summary.panel(column), merge)
             spent.set(end - spare + summary.depth // _BOUNDS_PER_TERM)
         return spent.get()
+
+    def _prefetch_row(self, at: Value) -> None:
+        """Prefetch the saved states of one row of a panel."""
+        for part in self.saved.parts:
+            for j in range(0, self.width, CACHE_LINE // part.dtype.itemsize):
+                (part + (at + j)).prefetch()
 
     def _absorb(self, side: int, start: Value, stop: Value, panel: Pointer, sink: Sink) -> None:
         """Multiply a stretch of one side's lists into `panel`, and pass the states to `sink`."""

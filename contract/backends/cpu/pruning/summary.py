@@ -24,8 +24,8 @@ from contract.backends.llvm.operations import convert
 from contract.backends.llvm.roles import Role
 from contract.ir.tracing import reads
 
-CHUNK = 1024
-"""The most terms in a chunk. A panel of 256 bytes a term then stays in the second-level cache."""
+CHUNK = 1408
+"""The most terms in a chunk. A panel of 256 bytes a term then stays in a 512 kB cache."""
 LEFT, RIGHT = range(2)
 _LENGTH_PER_ROOT, _LENGTH_PER_EXTRA_TERM = 1.15, 0.35
 """The entries wanted in a list, for each unit of sqrt(depth), and for each term that it missed."""
@@ -103,12 +103,13 @@ class Summary:
     def add_columns(self, left: Value, right: Value) -> None:
         """Copy and summarise the panels from `left` to `right`. Call this before `add_rows`."""
         task, function, width, view = self.task, self.function, self.width, self.views[RIGHT]
-        tables = (task.term_at[view], self.depth), (task.column_at[view] + left, right - left)
-        copy(task.starts[view], *tables, self._right + left * self.depth, width, width)
         with function.loop(0, self.depth, self.lanes) as k:
             (self._term_bounds + k).store(self._zero(RIGHT, self.lanes))
         self.lists[RIGHT].starts[left] = 0
         with function.loop(left, right, width) as column:
+            columns = task.column_at[view] + column, function.constant(width)
+            panel = self._right + column * self.depth
+            copy(task.starts[view], (task.term_at[view], self.depth), columns, panel, width, width)
             self._find_column_cutoffs(column)
             self._bound_panel(column)
             self._list_columns(column)

@@ -50,7 +50,7 @@ _BAND_VECTORS, _MOST_LANES = {True: 4, False: 2}, 64
 """How many registers a term of a band fills, by whether it is light. They share the loop's own
 instructions and hide each other's latency. The `bands` benchmark set them."""
 _FEWEST_TRANSPOSED_STATES, _VISITS_PER_COLUMN = 8, 2
-"""With fewer states, or fewer steps for each, a best path is found as quickly in the matrix itself."""
+"""With fewer states, or fewer steps for each, a transposed copy does not speed up a best path."""
 _FEWEST_ROWS = 3
 """With fewer sequences to a thread, a tile of the product would be mostly empty."""
 

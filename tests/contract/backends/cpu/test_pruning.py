@@ -151,6 +151,24 @@ def test_pruned_batches_equal_numpy(unit):
         assert np.array_equal(np.asarray(winner["j"])[batch, row], terms.argmax(0))
 
 
+@pytest.mark.parametrize("hopeless", [slice(0, 0), slice(0, 700), slice(600, 900)], ids=str)
+@pytest.mark.parametrize("terms", [slice(0, 800), slice(800, None)], ids=["early", "late"])
+def test_a_wide_block_may_stop_pruning_at_any_panel(hopeless, terms):
+    random = np.random.default_rng(11)
+    a, b = (np.round(4 * random.standard_normal(x, np.float32)) for x in [(96, 1600), (1600, 1100)])
+    # In these columns all of these terms tie, and so none can be skipped.
+    a[:, terms] = a[0, terms]
+    b[terms, hopeless] = 50 - a[0, terms, None]
+    value, winner = map(
+        np.asarray, jax.tree.leaves(contract.decode("ij,jk", a, b, semiring="max_plus"))
+    )
+    assert np.array_equal(contract.matmul(a, b, semiring="max_plus"), value)
+    for row in range(0, len(a), 5):
+        sums = a[row, :, None] + b
+        assert np.array_equal(value[row], sums.max(0))
+        assert np.array_equal(winner[row], sums.argmax(0))
+
+
 @pytest.mark.parametrize("function", [contract.einsum, contract.decode])
 def test_these_sizes_do_prune(monkeypatch, function):
     """With a threshold that is too high, a pruned product comes out wrong."""
