@@ -39,6 +39,8 @@ class Sweep(ItemwiseRoutine):
 
     lattice: Lattice
     target: Target
+    is_seldom: bool = False
+    """True for a second sweep, which most data never needs."""
 
     shares_under_vmap = skips_zeros = True
 
@@ -58,7 +60,7 @@ class Sweep(ItemwiseRoutine):
         return wavefront.results(self.lattice, arrays[0], arrays[1:])
 
     def cpu_call(self, shapes: Shapes) -> Call | None:
-        return entry.call_for(self.lattice, shapes, self.target)
+        return entry.call_for(self.lattice, shapes, self.target, self.is_seldom)
 
     def merged(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
         """The call has a flag for each task, in place of each item."""
@@ -72,22 +74,27 @@ class Sweep(ItemwiseRoutine):
         if not changed:
             results = self(*primals)
             return results, [None] * len(results)
-        parts, moving = len(cell.value), tuple(sorted({*changed, *(seed.inputs if seed else ())}))
         spread = without_runs([*primals, *(tangents[1 + i] for i in changed)])
         weights, changes = spread[1 : len(primals)], dict(zip(changed, spread[len(primals) :]))
-        slopes: list[Any] = [None] * (parts + 1)
-        runs = {}
+        moving, count = (
+            tuple(sorted({*changed, *(seed.inputs if seed else ())})),
+            len(cell.value) + 1,
+        )
+        # Each part of the value takes a sweep, which gives the value and the flag as well.
+        found, gradients = None, {}
+        slopes: list[Any] = [None] * count
         for part in inexact(cell.value_dtypes):
             run = Sweep(Lattice(cell, grid, seed=Seed(part, moving)), self.target)(*primals)
-            runs[part] = run[: parts + 1], (gradients := dict(zip(moving, run[parts + 1 :])))
-            slopes[part] = sum(_slope(gradients[i], weights[i], changes[i]) for i in changed)
+            found, gradients[part] = run[:count], dict(zip(moving, run[count:]))
+            slopes[part] = sum(_slope(gradients[part][i], weights[i], changes[i]) for i in changed)
+        if found is None or traces_back:
+            return self(*primals), slopes + [None] * traces_back
         if seed is None:
-            results = self(*primals) if traces_back or not runs else runs[min(runs)][0]
-            return results, slopes + [None] * traces_back
-        found, gradients = runs[seed.part]
-        whole = (jnp.broadcast_to(x, gradients[i].shape) for i, x in changes.items())
+            return found, slopes
+        own = gradients[seed.part]
+        whole = (jnp.broadcast_to(x, own[i].shape) for i, x in changes.items())
         curvatures = _Hessian(self.lattice, changed, self.target)(*primals, *whole)
-        return [*found, *(gradients[i] for i in seed.inputs)], slopes + curvatures
+        return found + [own[i] for i in seed.inputs], slopes + curvatures
 
 
 def _slope(gradient: Any, weight: Any, change: Any) -> Any:

@@ -97,6 +97,5 @@ class Problem:
         return sweep(self.bounds, *inputs)[0] == Poison.POISONED
 
     def _sweep(self, numbers: Numbers, traces_back: bool) -> Sweep:
-        return Sweep(
-            Lattice(SemiringCell(self.walks, numbers), self.grid, traces_back), self.target
-        )
+        lattice = Lattice(SemiringCell(self.walks, numbers), self.grid, traces_back)
+        return Sweep(lattice, self.target, is_seldom=numbers is not self.numbers)

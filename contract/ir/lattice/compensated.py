@@ -81,7 +81,7 @@ class Compensated(Numbers):
 
 
 class Doubled(BareNumbers):
-    """float64 states for float32 weights, which take a kernel half as long as pairs do."""
+    """float64 states for float32 weights, which take a kernel fewer instructions than pairs do."""
 
     @property
     def zero(self) -> Parts:

@@ -59,10 +59,21 @@ def _farthest(dtype: np.dtype) -> float:
 
 @jax.custom_jvp
 def _with_tangent_of(x: Any, model: Any) -> Any:
+    """`x`, with the first derivative of `model`."""
     return x
 
 
 _with_tangent_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
+def _shares(rises: Sequence[Any], losers: Sequence[Any]) -> list[Any]:
+    """Each term's share of a sum, from that of the loser in each round of a tournament."""
+    leader = 1 - sum(losers[1:], losers[0])  # As a quotient it would round with a bias.
+    later = []
+    for rose, loser in zip(rises[::-1], losers[::-1]):
+        later.append(jnp.where(rose, leader, loser))
+        leader = jnp.where(rose, loser, leader)
+    return [leader, *later[::-1]]
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,7 @@ class Soft(Compensated):
 
     @property
     def is_tempered(self) -> bool:
+        """True if the algebra is the base of a tempered semiring, and not log."""
         return self.algebra.selects
 
     @property
@@ -99,13 +111,8 @@ class Soft(Compensated):
             return high, low
         # Each term's share is one number, which is all that a backward pass then has to keep.
         losers = [ratio * (1 / (1 + rest)) for ratio in ratios]
-        leader = 1 - sum(losers[1:], losers[0])  # The quotient itself would round with a bias.
         entropy = gain - sum(share * x for share, x in zip(losers, octaves)) / _LOG2_E
-        shares: list[Any] = []
-        for rose, loser in zip(rises[::-1], losers[::-1]):
-            shares.insert(0, jnp.where(rose, leader, loser))
-            leader = jnp.where(rose, loser, leader)
-        slopes = lax.stop_gradient([leader, *shares, entropy])
+        slopes = lax.stop_gradient([*_shares(rises, losers), entropy])
         linear = sum(slope * x for slope, x in zip(slopes, [*(x for x, _ in terms), unit]))
         return _with_tangent_of(high, linear), low
 
@@ -127,5 +134,6 @@ class Soft(Compensated):
             rises.append(lead > 0)
             best = either(rises[-1], term, best)
             gaps = [gap + jnp.where(rises[-1], lead, 0) for gap in gaps]
+            # At a tie the slope of `abs` would not match the choice of the best.
             gaps.append(jnp.where(rises[-1], lead, -lead) if self.has_low_tangents else abs(lead))
         return best, rises, gaps

@@ -26,14 +26,23 @@ def items_per_task(items: int, terms: int) -> int:
 
 
 def call_of(
-    launch: Launch, arity: int, results: list[Buffer], before: Sequence[Launch] = ()
+    launch: Launch,
+    arity: int,
+    results: list[Buffer],
+    before: Sequence[Launch] = (),
+    is_seldom: bool = False,
 ) -> Call:
-    """A call of a launch, after any `before` it. Its views are all arguments, then results."""
+    """A call of a launch, after any `before` it. Its views are all arguments, then results.
+
+    If the call `is_seldom` made, its kernels are compiled only when it first is.
+    """
     views = [(i, 0, 0) for i in range(arity + len(results))]
     recipes: tuple[Recipe, ...] = ()
     steps = []
     for each in *before, launch:
         numbers = range(len(recipes), len(recipes := recipes + each.recipes))
         steps.append(handler.encode_launch(each.tasks, numbers, views, each.words))
-    name = loading.ffi_target(recipes, fallbacks([*before, launch]))
+    name = loading.ffi_target(
+        recipes, frozenset(recipes) if is_seldom else fallbacks([*before, launch])
+    )
     return Call(name, handler.encode_call(steps, results, False), results)

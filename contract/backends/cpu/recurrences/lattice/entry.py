@@ -53,7 +53,7 @@ def scratch_bytes(lattice: Lattice, items: int, target: Target) -> int | None:
     return plan and int(min(plan.sizes.groups, THREADS) * plan.sizes.scratch)
 
 
-def call_for(lattice: Lattice, shapes: Shapes, target: Target) -> Call | None:
+def call_for(lattice: Lattice, shapes: Shapes, target: Target, is_seldom: bool) -> Call | None:
     """The call for arguments of these shapes. In it, each task has a flag for suspects."""
     cell, grid, traces_back, seed = lattice._replace(cell=lattice.cell.for_kernels)
     items, results = max(shape[0] for shape in shapes), lattice.results(shapes)
@@ -78,7 +78,8 @@ def call_for(lattice: Lattice, shapes: Shapes, target: Target) -> Call | None:
     results += [Buffer((1 if sizes.share else nbytes,), _BYTE) for nbytes in (counters, memory)]
     where = [len(shapes) + len(results) - 2, counters]
     reset = [] if sizes.share else [Launch("reset", (Recipe(kernel.build_reset, ()),), 1, where)]
-    return call_of(Launch("lattice", (recipe,), plan.tasks, words), len(shapes), results, reset)
+    launch = Launch("lattice", (recipe,), plan.tasks, words)
+    return call_of(launch, len(shapes), results, reset, is_seldom)
 
 
 @functools.lru_cache(maxsize=256)
@@ -91,13 +92,9 @@ def _plan(lattice: Lattice, items: int, target: Target) -> _Plan | None:
         return None
     nodes = walk(passes.expressions)
     # Doubled states take two registers each, so that the weights still fill one.
-    is_doubled = cell != lattice.cell
-    lanes = (
-        unit_for(target).vector_bytes
-        * (1 + is_doubled)
-        // max(4, *(x.dtype.itemsize for x in nodes))
-    )
-    enough = 1 if weight(nodes) > _LONG_CELL else _VECTORS - is_doubled
+    registers = 1 if cell == lattice.cell else 2
+    lanes = registers * unit_for(target).vector_bytes // max(4, *(x.dtype.itemsize for x in nodes))
+    enough = 1 if weight(nodes) > _LONG_CELL else -(-_VECTORS // registers)
     vectors = max(enough, *(x.down for x in cell.reads))
 
     def option(is_across: bool) -> tuple[float, _Plan]:

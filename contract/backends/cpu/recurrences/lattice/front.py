@@ -148,9 +148,10 @@ class Front:
         with self.function.loop(first, stop, TILE) as tick:
             self._ticks = tick, stop.min(tick + TILE)
             progress.wait(self._ticks[1] + rows)
-            # Another core may have written the border, which can arrive while the tile is packed.
-            with self.function.loop(0, TILE * self._border.record.bytes + 1, CACHE_LINE) as at:
-                (self._at(tick) + at).prefetch()
+            if not self._tiling.is_across:
+                # Another core may have written the border. It arrives while the tile is packed.
+                with self.function.loop(0, TILE * self._border.record.bytes + 1, CACHE_LINE) as at:
+                    (self._at(tick) + at).prefetch()
             yield self._turned(*self._ticks)[0], self._ticks[1] - tick
 
     def each_time(

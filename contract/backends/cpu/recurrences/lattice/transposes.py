@@ -75,29 +75,28 @@ def unpacking(itemsize: int, lanes: int, stride: int) -> Function:
     function = Function(f"semiring_unpack_{itemsize}_{lanes}_{stride}", 7)
     address, table, begins_at, ends_at, first, count, origin = function.args
     dtype, side = np.dtype(f"uint{8 * itemsize}"), min(_BLOCK_BYTES // itemsize, lanes)
-    array, offsets = Pointer.to(address, dtype), Pointer.to(table)
-    source, end = Pointer.to(origin, dtype) + first * -stride, first + count
+    array, source = (Pointer.to(x, dtype) for x in (address, origin))
     begins, ends = Pointer.to(begins_at, I32), Pointer.to(ends_at, I32)
-    # A lane with nothing to write goes to a dump, so that the others can still go by blocks.
-    low, high = begins.load(lanes).max(first.resize(I32)), ends.load(lanes).min(end.resize(I32))
-    is_idle, dump = low >= high, stack(function, dtype, TILE) + first * -1
-    start = is_idle.select(low.like(first.resize(I32)), low).fold(Value.max).lane(0).resize(I64)
-    stop = is_idle.select(low.like(end.resize(I32)), high).fold(Value.min).lane(0).resize(I64)
-    start, stop = ((stop - start >= side).select(x, end) for x in (start, stop))
-    rows = [(array + offsets[lane]).unless(is_idle.lane(lane), dump) for lane in range(lanes)]
-    with function.loop(start, stop, side) as slot:
-        t = slot.min(stop - side)
+    # The rows are put together on the stack, as each starts and ends at a time of its own.
+    rows = stack(function, dtype, lanes * TILE)
+    with function.loop(0, count, side) as t:
         vectors = _transposed([(source + (t + k) * stride).load(lanes) for k in range(side)])
-        for lane, row in enumerate(rows):
-            block = lane - lane % side
-            (row + t).store(vectors[lane % side].shuffle(range(block, block + side)))
-    has_edges = (~is_idle & ((low < start.resize(I32)) | (high > stop.resize(I32)))).any()
-    with function.when(has_edges), function.loop(0, lanes) as k:
-        row, column = array + offsets[k], source + k
-        since, until = begins[k].resize(I64).max(first), ends[k].resize(I64).min(end)
-        for edge in (since, until.min(start)), (since.max(stop), until):
-            with function.loop(*edge) as t:
-                row[t] = column[t * stride]
+        for lane in range(lanes):
+            block = range(lane - lane % side, lane - lane % side + side)
+            (rows + (t + lane * TILE)).store(vectors[lane % side].shuffle(block))
+    with function.loop(0, lanes) as lane:
+        row, target = rows + lane * TILE, array + (Pointer.to(table)[lane] + first)
+        since, until = (
+            (begins[lane].resize(I64) - first).max(0),
+            (ends[lane].resize(I64) - first).min(count),
+        )
+        with function.either(until - since >= lanes) as otherwise:
+            with function.loop(since, until, lanes) as slot:
+                t = slot.min(until - lanes)
+                (target + t).store((row + t).load(lanes))
+            otherwise()
+            with function.loop(since, until) as t:
+                target[t] = row[t]
     return function
 
 
