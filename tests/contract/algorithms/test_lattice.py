@@ -238,6 +238,22 @@ def test_second_derivatives(name, lowering):
 
 
 @slow
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_a_second_derivative_in_another_weight_than_the_first(outer):
+    scores, gap = np.random.default_rng(2).normal(size=(3, 4)).astype(np.float32), 0.25
+
+    def moves(scores, gap):
+        return {(1, 1): scores, (1, 0): gap, (0, 1): gap}
+
+    def shares(gap):
+        weights = [scores, np.float64(gap)]
+        return posteriors(list(walks.all_walks(moves(*weights), (3, 4))), weights)[0]
+
+    found = outer(jax.grad(lambda *xs: lattice(moves(*xs), semiring="log")), 1)(scores, gap)
+    np.testing.assert_allclose(found, (shares(gap + 1e-5) - shares(gap - 1e-5)) / 2e-5, atol=1e-6)
+
+
+@slow
 def test_third_derivatives_in_reverse_mode_beside_masks():
     scores = np.random.default_rng(2).normal(size=(3, 4)).astype(np.float32)
     scores[1, 1] = scores[0, 2] = -inf
@@ -273,6 +289,7 @@ def test_counting_counts_the_best_alignments():
 @slow
 def test_top_k_and_expectation():
     x, y = np.random.default_rng(4).normal(size=(2, 3, 4)).astype(np.float32)
+    x[1, 1] = x[0, 2] = -inf
     every = list(walks.all_walks(warps(x), (3, 4), final=(end := np.float32(0))))
     terms = np.array([walks.product("log", factors) for _, factors in every])
     found = lattice(warps(x), semiring=semiring.top_k("max_plus", 3), final=end)
