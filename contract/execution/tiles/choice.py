@@ -25,6 +25,8 @@ _CANDIDATES = 256
 """How many labels, those of the largest arrays, are considered. It bounds the search's time."""
 _HOPELESS_BITS = 200
 """No tile is sought for more than 2**this bytes, which no loop could get through."""
+_MEASURED_STEPS = 100_000
+"""About how many steps one search measures in all, at some 25 microseconds each."""
 _UNROLLING = 0.1
 """What a cut that doubles the compiled code is charged, as a share of the time."""
 _NORM = 1.5
@@ -54,19 +56,24 @@ def choose(
     if choice.bytes <= limit or best.bytes.bit_length() > _HOPELESS_BITS:
         return choice
     model, tile = _Model(contraction), given
+    turns = max(2, _MEASURED_STEPS // len(contraction.steps))
     while choice.bytes > limit:
         # Measuring is slow, so cut by half of what is missing between two measurements.
         missing = math.log2(choice.bytes / max(limit, 1))
-        finer = model.cut(tile, missing / 2 if missing > 2 else 0)
-        if finer == tile:
+        # The last turns cut by all of it, and by a bit to spare.
+        bits = missing + 1 if turns <= 2 else missing / 2 if missing > 2 else 0
+        if not turns or (finer := model.cut(tile, bits)) == tile:
             return best
-        tile = finer
+        tile, turns = finer, turns - 1
         choice = Choice(tile, footprint(contraction, tile))
         best = min(best, choice, key=lambda each: each.bytes)
 
     # An early cut may have been made needless by the later ones.
     for label in list(tile):
-        while (coarser := _widened(contraction, choice.tile, label, given)) != choice.tile:
+        while (
+            turns and (coarser := _widened(contraction, choice.tile, label, given)) != choice.tile
+        ):
+            turns -= 1
             if (needed := footprint(contraction, coarser)) > limit:
                 break
             choice = Choice(coarser, needed)
@@ -115,14 +122,20 @@ class _Model:
         self._labels = [label for label in every if label not in costly][:_CANDIDATES]
         column = {label: i for i, label in enumerate(self._labels)}
 
-        def table(rows: list[Labels]) -> tuple[np.ndarray, np.ndarray]:
-            has = np.zeros((len(rows), len(column)))
-            for row, labels in zip(has, rows):
+        def table(rows: list[Labels], power: float) -> tuple[np.ndarray, np.ndarray]:
+            """The log sizes and the candidates of arrays. The last row is all that have none."""
+            cut = [labels for labels in rows if not column.keys().isdisjoint(labels)]
+            has = np.zeros((len(cut) + 1, len(column)))
+            for row, labels in zip(has, cut):
                 row[[column[k] for k in labels if k in column]] = 1
-            return np.array([math.log2(contraction.extent(labels)) for labels in rows]), has
+            others = [contraction.extent(x) for x in rows if column.keys().isdisjoint(x)]
+            norm = sum([float(extent) ** power for extent in others]) ** (1 / power)
+            logs = [math.log2(contraction.extent(labels)) for labels in cut]
+            return np.array([*logs, math.log2(norm) if others else -math.inf]), has
 
-        self._memory, self._work = table(arrays), table(_visited(contraction))
-        self._fixed = _STEP_COST * len(self._work[0]) + _BLOCK_COST
+        visited = _visited(contraction)
+        self._memory, self._work = table(arrays, _NORM), table(visited, 1)
+        self._fixed = _STEP_COST * len(visited) + _BLOCK_COST
 
     def cut(self, tile: Tile, bits: float) -> Tile:
         """Halve one label or more, until the large arrays have shrunk by `bits`."""

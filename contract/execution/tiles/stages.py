@@ -21,6 +21,11 @@ from semiring.elements import Parts
 
 _SHARES = (1 / 4, 1 / 16, 1 / 32, 1 / 128, 1 / 256, 1 / 1024)
 """The thresholds that are tried for a large intermediate, as shares of the memory limit."""
+_GROUPED_STEPS, _STAGED_STEPS = 30_000, 600_000
+"""Bounds on the search in a long network: on its steps times the thresholds that are tried, and on
+its steps times the groups under one threshold."""
+_MOST_CACHED_STEPS = 5000
+"""A longer network is not tiled unasked, since the search would take seconds."""
 _CACHE_BYTES = 8 << 20
 """Bytes that a CPU keeps in cache. Temporaries far larger are paged in afresh by every call."""
 _CACHE_PREMIUM = 1.25
@@ -43,7 +48,8 @@ class Stage(NamedTuple):
 
 def in_stages(contraction: Contraction, limit: float, given: Tile) -> list[Stage]:
     """The quickest stages that fit, or else the smallest."""
-    everything = tuple(range(len(contraction.steps))), tuple(range(len(contraction.inputs)))
+    count = len(contraction.steps)
+    everything = tuple(range(count)), tuple(range(len(contraction.inputs)))
 
     def needs(own: Contraction, tile: Tile) -> int:
         return footprint.of_value(own, tile) + footprint.of_unpacking(own) * bool(tile)
@@ -59,14 +65,17 @@ def in_stages(contraction: Contraction, limit: float, given: Tile) -> list[Stage
         return max(peak, limit), looped + cost(replace(contraction, steps=once), {})
 
     def best(limit: float) -> list[Stage]:
-        groupings = dict.fromkeys(_groups(contraction, share * limit) for share in _SHARES)
-        options = [[whole], *(_stages(contraction, each, limit) for each in groupings)]
+        shares = _SHARES[: max(1, _GROUPED_STEPS // count)]
+        groupings = dict.fromkeys(_groups(contraction, share * limit) for share in shares)
+        few = (each for each in groupings if len(each) * count <= _STAGED_STEPS)
+        options = [[whole], *(_stages(contraction, each, limit) for each in few)]
         return min(options, key=lambda stages: rank(stages, limit))
 
     is_cut = bool(whole.tile) or whole.bytes > limit
     is_cpu_network = contraction.is_packable and contraction.target.platform == "cpu"
     if (
         is_cpu_network
+        and count <= _MOST_CACHED_STEPS
         and min(whole.bytes, limit) > 2 * _CACHE_BYTES
         and not why_plain(contraction.packed_program, contraction.target)
     ):
