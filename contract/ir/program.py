@@ -174,7 +174,7 @@ class Shapes:
         shape, pitches = self.buffers[view.buffer].shape, tuple([x.pitch for x in view.axes])
         return (self.stored_shape(view), pitches) == (shape, row_major(shape))
 
-    def pattern(self, fold: Fold) -> Hashable:
+    def likeness(self, fold: Fold) -> Hashable:
         """A key that is equal for folds that differ only in their labels and where they lie."""
         reducer, inputs, outputs, summed = fold
         labels = outputs[0].labels + summed

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from contract.backends.pausing import collector_paused
 from contract.backends.xla.tiny import MOST_FOLDS
 from contract.errors import PlanError
 from contract.execution import evidence
@@ -243,6 +244,7 @@ def schedule_for(
 
 
 @functools.lru_cache(maxsize=256)
+@collector_paused()
 def _schedule(
     subscripts: Subscripts,
     signature: Signature,

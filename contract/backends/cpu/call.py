@@ -43,15 +43,15 @@ def prepare(
     places = {buffer: (slot, 0) for slot, buffer in enumerate(ends)}
     places |= {buffer: (len(ends), offset) for buffer, offset in offsets.items()}
 
-    # A network has thousands of folds, of far fewer patterns.
+    # A network has thousands of folds, and most are like an earlier one.
     chosen: dict[Hashable, tuple[Launch, list[int]]] = {}
     numbers: dict[Recipe, int] = {}
     launches = []
     for fold in program.folds:
-        if (known := chosen.get(pattern := program.pattern(fold))) is None:
+        if (known := chosen.get(key := program.likeness(fold))) is None:
             launch = choose(program, fold, target)
             kernels = [numbers.setdefault(recipe, len(numbers)) for recipe in launch.recipes]
-            known = chosen[pattern] = launch, kernels
+            known = chosen[key] = launch, kernels
         launch, kernels = known
         views: list[tuple[int, int, int]] = []
         for buffer, _, _, _, offset, _ in fold.inputs + fold.outputs:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from contract.backends.choice import scratch_bytes, why_plain
+from contract.backends.pausing import collector_paused
 from contract.execution.contraction import Contraction, Operands, Packed, StepBuilder
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.tiles import footprint, loops
@@ -46,6 +47,7 @@ class Stage(NamedTuple):
     bytes: int
 
 
+@collector_paused()
 def in_stages(contraction: Contraction, limit: float, given: Tile) -> list[Stage]:
     """The quickest stages that fit, or else the smallest."""
     count = len(contraction.steps)
