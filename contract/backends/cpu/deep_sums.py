@@ -19,11 +19,11 @@ _MANY_OUTPUTS = 1 << 14
 """With more outputs than this, a selection has enough to share among threads as it is."""
 _ENTRIES_PER_STATE = 64
 """The largest input has at least this many entries for each state, so the states stay small."""
-_LANES, _MOST_LANES, _LANE_TERMS = 16, 256, 32
-"""A stencil's sum is spread over this many lanes at the least and the most, with this many terms
-or more to each."""
-_BUSY_OUTPUTS, _MOST_STATES = 256, 1 << 16
-"""This many outputs give two threads a tile each, and this many states stay in cache."""
+_LANES, _LANE_TERMS = 16, 32
+"""A stencil's sum is spread over this many lanes, with this many terms or more to each. With more
+lanes a tile would read short stretches that lie far apart, which is slower."""
+_BUSY_OUTPUTS = 256
+"""This many outputs give two threads a tile each."""
 
 
 def split_deep(program: Program) -> Program:
@@ -57,11 +57,9 @@ def _in_lanes(builder: ProgramBuilder, fold: Fold) -> Sequence[Fold]:
     is_busy = builder.extent(fold.kept) >= _BUSY_OUTPUTS and any(map(fills_lanes, fold.kept))
     if label is None or is_busy:
         return [fold]
-    width = min(sizes[label], _MOST_LANES, builder.extent(fold.summed) // _LANE_TERMS)
-    width = min(width, max(_LANES, _MOST_STATES // builder.extent(fold.kept))) // _LANES * _LANES
-    outer, lane = builder.label(-(-sizes[label] // width)), builder.label(width)
+    outer, lane = builder.label(-(-sizes[label] // _LANES)), builder.label(_LANES)
     terms = Terms(fold.inputs, (*fold.summed, outer, lane), {})
-    terms = terms.substituted({label: Index.of(outer, width) + Index.of(lane)}, sizes)
+    terms = terms.substituted({label: Index.of(outer, _LANES) + Index.of(lane)}, sizes)
     split = fold._replace(inputs=terms.inputs, summed=terms.summed)
     return two_stages(builder, split, (lane,), pieces_last=True)
 
