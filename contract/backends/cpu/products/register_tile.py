@@ -56,5 +56,7 @@ def tile_for(reducer: TracedReducer, roles: tuple[Role, ...], unit: VectorUnit) 
     vectors = max(
         (v for v in (1, 2, 4) if v <= unit.widest_tile), key=lambda v: (rows(v) * v, -rows(v) - v)
     )
-    unroll = 2 if work <= _LIGHT else 1
+    # Two sums of products, as in an expectation, run a quarter faster four terms at a time.
+    is_joint = reducer.sums_products and len(reducer.identity) > 1
+    unroll = 2 if work <= _LIGHT else 4 if is_joint else 1
     return RegisterTile(rows(vectors), vectors, lanes, unroll, by_fma, work, outer)
