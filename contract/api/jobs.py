@@ -179,7 +179,10 @@ def _logarithms(operands: Operands, dtype: np.dtype) -> Operands:
 def _per_label(schedule: Schedule, indices: Any, exists: Any, shape: tuple[int, ...]) -> list[Any]:
     """Unstack the indices. A label of size 1 has no row, and gets 0 wherever a term `exists`."""
     summed, target = schedule.contraction.decoded, schedule.contraction.target
-    rows = dict(zip(summed, concatenate.split(indices.ravel(), [shape] * len(summed), target)))
+    if concatenate.is_many(len(summed), target):
+        rows = dict(zip(summed, concatenate.split(indices.ravel(), [shape] * len(summed), target)))
+    else:  # Flattening would gather indices that are cut across devices.
+        rows = dict(zip(summed, indices.reshape(len(summed), *shape)))
     only = jnp.broadcast_to(jnp.where(exists, 0, -1).astype(jnp.int32), indices.shape[1:])
     return [rows[k] if k in rows else only.reshape(shape) for k in schedule.equation.decoded]
 

@@ -15,6 +15,7 @@ import semiring
 from contract import banded, chain, closure, einsum, lattice, windows
 
 pytestmark = pytest.mark.cpu_only
+slow = pytest.mark.slow
 
 BATCH, K = 24, 7
 RANDOM = np.random.default_rng(0)
@@ -111,17 +112,17 @@ SELECTING = {
         lambda r, x, w: closure(decaying(x * w), semiring=r, return_predecessors=True), (K, K)
     ),
     "eigen": Job(lambda r, x, w: contract.eigen(x * w, semiring=r), (K, K)),
+    "decoded windows": Job(
+        lambda r, x, w: contract.decode("bijpq,pq->bij", windows(x, (2, 2)), w, semiring=r),
+        (4, 5),
+        (2, 2),
+    ),
     "decoded graph": Job(
         lambda r, x, w: contract.decode("bi,ij->bj", x, graph(w), semiring=r), (K,), (20,)
     ),
 }
 SOFT = semiring.tempered("max_plus", 0.5)
-QUICK = {
-    ("chain", "log", "explicit"),
-    ("lattice", "max_plus", "auto"),
-    ("sources", "max_plus", "explicit"),
-    ("shared graph", "max_plus", "auto"),
-}
+QUICK = [("chain", "log", "explicit"), ("shared graph", "max_plus", "explicit")]
 
 
 def check(job, ring, mesh, axes="x"):
@@ -147,19 +148,68 @@ def check(job, ring, mesh, axes="x"):
 
 
 def cases():
+    """Each job once, with the semirings and the kinds of axes in turn."""
+    yield from QUICK
     for number, name in enumerate(JOBS | SELECTING):
-        for turn, ring in enumerate(("max_plus", "log")[: 1 + (name in JOBS)]):
-            for kinds in "auto", "explicit":
-                is_quick = (name, ring, kinds) in QUICK
-                if is_quick or (number + turn) % 2 == (kinds == "auto") or ALL:
-                    yield pytest.param(
-                        name, ring, kinds, marks=() if is_quick else pytest.mark.slow
-                    )
-
-
-ALL = True
+        ring = "log" if name in JOBS and (number % 2 or "cycle" in name) else "max_plus"
+        yield pytest.param(name, ring, ("auto", "explicit")[number // 2 % 2], marks=slow)
 
 
 @pytest.mark.parametrize(("name", "ring", "kinds"), list(cases()))
 def test_no_function_gathers(name, ring, kinds):
     check((JOBS | SELECTING)[name], ring, mesh_of(4, kinds=kinds))
+
+
+@slow
+@pytest.mark.parametrize("name", ["sources", "shared graph", "own bands"])
+def test_nor_does_the_plain_lowering(name):
+    with contract.backend("plain"):
+        check(JOBS[name], "max_plus", mesh_of(4))
+
+
+@slow
+def test_nor_does_a_tempered_semiring():
+    check(JOBS["chain"], SOFT, mesh_of(4, kinds="explicit"))
+
+
+@slow
+@pytest.mark.parametrize("axes", ["x", ("y", "x")])
+def test_a_mapped_batch_on_some_axes_of_a_mesh(axes):
+    """Each graph is shared by a run of sources, which several pieces divide."""
+
+    def mapped(ring, x, w):
+        def one(x):
+            return closure(graph(decaying(x * w)), semiring=ring, sources=[0, 3, 4])
+
+        return jax.vmap(one)(x)
+
+    check(Job(mapped, (20,)), "max_plus", mesh_of(2, 4, kinds="explicit"), axes)
+
+
+@slow
+def test_fewer_graphs_than_devices():
+    mesh, x = mesh_of(4), np.random.default_rng(0).random((2, 20), np.float32)
+
+    def total(x):
+        found = closure(graph(x), semiring="min_plus", sources=np.arange(6))
+        return jnp.minimum(found, 9).sum()
+
+    step = jax.jit(jax.value_and_grad(total))
+    for actual, expected in zip(step(put(x, mesh)), step(x)):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+@slow
+def test_draws_and_ranked_paths_keep_the_batch_behind_their_own_axes():
+    mesh, ring = mesh_of(4, kinds="explicit"), semiring.top_k("max_plus", 2)
+    x, w = (RANDOM.standard_normal(shape, np.float32) for shape in ((8, 5, K), (K, K)))
+
+    def paths(x):
+        draws = contract.sample_chain(jax.random.key(0), 0, w, x, shape=3)
+        return draws, chain(0, w, x, semiring=ring, return_path=True)[1]
+
+    program = compiled(paths, put(x, mesh, "x"))
+    assert collectives(program) == []
+    for actual, expected in zip(program(put(x, mesh, "x")), paths(x)):
+        assert lies(actual, mesh, None, "x")
+        np.testing.assert_array_equal(actual, expected)

@@ -122,4 +122,12 @@ def _aligned(program: Program, fold: Fold, view: View, array: Any) -> Aligned:
 def _gathered(program: Program, fold: Fold, axes: Coordinates, array: Any, index: Any) -> Any:
     values = _values(program, fold, index)
     places = tuple(jnp.clip(x.index.at(values), 0, x.size - 1) for x in axes)
-    return array.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    read = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    batch, others = (
+        axes[0].whole_label(program.sizes),
+        [k for x in axes[1:] for k in x.index.labels],
+    )
+    if batch != program.parallel or batch not in fold.kept or batch in others or not others:
+        return array.at[places].get(**read)
+    # XLA can leave a batch cut across devices if it is sliced, but not if it is indexed.
+    return array.at[:, *places[1:]].get(**read).swapaxes(0, 2 + fold.kept.index(batch))[0]

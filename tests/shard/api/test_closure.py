@@ -121,6 +121,7 @@ def test_no_device_holds_the_whole_matrix(spec):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("mesh", "n"), [("default", 4001), ("2x4", 4001), ("2x4", 4002)])
+@pytest.mark.default_backend
 def test_a_size_that_does_not_divide_needs_no_copy_of_the_matrix(mesh, n):
     a = jax.ShapeDtypeStruct((n, n), "float32")
     program = compiled(lambda a: closure(a, semiring="min_plus", mesh=MESHES[mesh]()), a)
@@ -136,6 +137,7 @@ def test_a_size_that_does_not_divide_needs_no_copy_of_the_matrix(mesh, n):
         pytest.param("line of 3", 2, "max_min", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.default_backend
 def test_predecessors_give_best_routes_despite_cycles_that_cost_nothing(mesh, n, name):
     a = np.stack([directed(seed, n, min(1, 4 / n), high=2) for seed in range(2)])
     is_sum = name == "min_plus"
@@ -153,6 +155,7 @@ def test_predecessors_give_best_routes_despite_cycles_that_cost_nothing(mesh, n,
 
 
 @pytest.mark.slow
+@pytest.mark.default_backend
 def test_predecessors_of_unbounded_distances_and_of_sparse_input():
     a = np.full((5, 5), INF, np.float32)
     a[[0, 1, 2, 2, 4], [1, 2, 1, 3, 0]] = 1, -3, 1, 1, 2
