@@ -89,7 +89,7 @@ def _best_states(path: Path, k: int) -> Case:
     peers = {"their values alone": partial(contract.einsum, *arguments, semiring=ring)}
 
     def check(found: Any, values: Any) -> None:
-        np.testing.assert_array_equal(found[0], values)
+        np.testing.assert_allclose(found[0], values, rtol=1e-12)
 
     return Case(f"the {k} best states of {path.stem}", ours, peers, check, note=first)
 

@@ -88,6 +88,7 @@ def _count(request: Request, operands: Sequence[Any]) -> int:
     entries = _joined(arrays)
     logs = _logarithms(entries)
     bound = np.maximum.reduceat(logs, starts[:-1]).clip(0).sum()
+    # These sizes include each sparse operand's number of edges, which may all share one entry.
     bound += np.log(schedule.contraction.sizes).sum()
     passes, work = bound / math.log(_LARGEST), cost(schedule.contraction, {})
     if (passes - _LOG_PASSES) * work > _COMPILATION:  # A closer bound may repay its time.

@@ -2,6 +2,7 @@
 
 In `top_k` each value has k ranks. A step's winner then also names the rank that it takes from each
 source, so the traceback treats the ranks as further labels, and follows k walkers from an output.
+Where there are few outputs, `beam` is quicker.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from jax import lax
 from contract.execution.contraction import Contraction, Operands, StepBuilder
 from contract.execution.operations import fold
 from contract.execution.steps import Step
+from contract.execution.sweeps import beam
 from contract.execution.sweeps.traceback import Traceback, as_stepped, check_indexable
 from contract.execution.sweeps.walk import Walk
 from contract.ir.indices import digits
@@ -50,6 +52,9 @@ def decode(
 
     Both have the `ranks` in front of the output's axes. Indices are -1 where no term wins.
     """
+    if beam.is_quicker(contraction):
+        value, found = beam.best_terms(contraction, operands)
+        return value, jnp.where(has_winner(contraction, value), found, -1)
     walked = _with_ranks(contraction) if ranks(contraction) else contraction
     traceback, last = Traceback(walked), len(contraction.steps) - 1
     earlier = [i for i in traceback.positions if i != last]

@@ -57,7 +57,7 @@ def sample(
     """
     algebra, traceback = contraction.algebra, Traceback(contraction)
     operands, captured = lax.stop_gradient((operands, captured))
-    value, entries, views, builder = _forward(contraction, operands, captured)
+    value, entries, views, builder = stored_steps(contraction, operands, captured)
     steps = [contraction.steps[i] for i in traceback.positions]
     terms = [solved(builder, [views[i] for i in step.sources], *step[2:]) for step in steps]
     walkers = jnp.tile(jnp.arange(value[0].size, dtype=INDEX), math.prod(shape))
@@ -131,7 +131,7 @@ def has_draws(value: Parts) -> Any:
     return jnp.isfinite(value[-1])
 
 
-def _forward(
+def stored_steps(
     contraction: Contraction, operands: Operands, captured: Parts
 ) -> tuple[Parts, Parts, list[View], ProgramBuilder]:
     """The value, and for each part a flat array with the operands and the other steps' results.

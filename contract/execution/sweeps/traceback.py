@@ -16,6 +16,7 @@ from contract.errors import PlanError
 from contract.execution.contraction import Contraction
 from contract.execution.steps import Step
 from contract.ir.indices import Index, digits
+from contract.ir.program import Labels
 from contract.ir.reducers.base import MAX_INDEX
 from contract.ir.reindexing import Terms
 
@@ -39,12 +40,7 @@ class Traceback:
 
     def table(self, arrays: Sequence[Mapping[int, int]]) -> np.ndarray:
         """For arrays with these strides, what `offsets` needs to find a walker's entry in each."""
-        table = np.zeros((len(arrays), 4, max([1, *map(len, arrays)])), np.int32)
-        table[:, _DIVISOR] = table[:, _SIZE] = 1
-        for rows, strides in zip(table, arrays):
-            for i, (label, stride) in enumerate(strides.items()):
-                rows[:, i] = *self._places[label], stride
-        return table
+        return _table([[(*self._places[k], n) for k, n in own.items()] for own in arrays])
 
     def values(self, labels: Sequence[int], choices: Any) -> dict[int, Any]:
         """Each walker's value of these labels, whose rows of choices are already made."""
@@ -57,6 +53,21 @@ class Traceback:
         if len(self.contraction.decoded) == len(self.positions):
             return choices[row]  # Each row is one label's index.
         return choices[row] // divisor[:, None] % size[:, None]
+
+
+def digit_table(
+    contraction: Contraction, arrays: Sequence[tuple[Labels, Mapping[int, int]]]
+) -> np.ndarray:
+    """For `offsets_of`, from the labels that an index counts and the strides of an array."""
+    sizes, pairs = contraction.sizes, ((contraction.strides(x), own) for x, own in arrays)
+    return _table([[(0, n, sizes[k], own.get(k, 0)) for k, n in x.items()] for x, own in pairs])
+
+
+def _table(arrays: Sequence[Sequence[tuple[int, int, int, int]]]) -> np.ndarray:
+    """The digits of each array as columns, padded with some that add nothing to an offset."""
+    width = max([1, *map(len, arrays)])
+    padded = [[*own, *[(0, 1, 1, 0)] * (width - len(own))] for own in arrays]
+    return np.array(padded, np.int32).reshape(len(arrays), width, 4).swapaxes(1, 2)
 
 
 def as_stepped(

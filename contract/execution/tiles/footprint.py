@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from contract.backends.choice import scratch_bytes, why_plain
 from contract.backends.xla.memory import ALIGNMENT, LOOP_BYTES, terms_held
@@ -18,8 +19,8 @@ from contract.execution.sparse.actions import Actions
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.marginals import actions_for
 from contract.execution.steps import Step
-from contract.execution.sweeps import decode, marginals
-from contract.execution.tiles.limits import Tile, blocks
+from contract.execution.sweeps import beam, decode, marginals
+from contract.execution.tiles.limits import Tile, blocks, uneven
 from contract.execution.tiles.loops import levels
 from contract.execution.tiles.nesting import nested
 from contract.ir.program import Labels, Program
@@ -72,9 +73,13 @@ def of_gradient(contraction: Contraction, tile: Tile) -> int:
 def of_decode(contraction: Contraction, tile: Tile) -> int:
     block = contraction.resized(tile)
     ranks = decode.ranks(block)
+    # A short last block may take either way, whichever the full ones take.
+    if beam.is_quicker(block) and not uneven(contraction.sizes, tile):
+        return _searching(block) + _backtracking(contraction, block, tile, *ranks)
     k, tables = math.prod(ranks), (step for step in block.steps if step.summed or ranks)
     winners = k * sum(block.extent(step.kept) for step in tables) * INDEX.itemsize
     indices = _backtracking(contraction, block, tile, k)
+    indices += _searching(block) if ranks and uneven(contraction.sizes, tile) else 0
     return 2 * _forward(block) + winners + indices + _nested(contraction, tile)
 
 
@@ -152,6 +157,16 @@ def _looping(block: Contraction, tile: Tile, state: int) -> int:
     copies = 1 if tile.keys() <= set(block.output) else 5
     sorting = block.sorting_bytes(tile) if isinstance(block, SparseContraction) else 0
     return of_operands(block, slices) + copies * state + sorting + LOOP_BYTES
+
+
+def _searching(block: Contraction) -> int:
+    """The values that a beam search stores, with its candidates and its record of each step."""
+    (k,), base = decode.ranks(block), replace(block, algebra=block.algebra.base or block.algebra)
+    entries = 2 * of_operands(base) + _of_counts(base, base.result_entries)
+    widest = max(len(step.kept + step.summed) for step in block.steps)
+    words = 16 * len(block.steps) + 32 * beam.WIDTH + 4 * widest
+    walkers = k * block.extent(block.output) * words * INDEX.itemsize
+    return _forward(base) + 2 * entries + walkers + 16 * LOOP_BYTES
 
 
 def _nested(contraction: Contraction, tile: Tile, *, saves: bool = False) -> int:

@@ -101,8 +101,10 @@ class TiledContraction:
     def decode(self, operands: Operands, captured: Parts = ()) -> tuple[jax.Array, jax.Array]:
         """As `sweeps.decode`. It shares the gradient's tile if it can, and so its winner."""
         self._check_outright()
-        choice = self._gradient_choice
-        if self._refusal("", choice.bytes + self._reserved, self._everywhere(choice.tile)):
+        choice = self._gradient_choice if self.contraction.last_algebra.selects else None
+        if not choice or self._refusal(
+            "", choice.bytes + self._reserved, self._everywhere(choice.tile)
+        ):
             choice = self._choose(footprint.of_decode)
         return loops.decode_in_blocks(
             self.contraction, self._checked("decode", choice), operands, captured

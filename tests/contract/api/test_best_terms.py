@@ -16,6 +16,17 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 INF, KEY = np.inf, jax.random.key(0)
 
 
+@pytest.fixture(params=[slow(False), True], ids=["arrays", "tuples"])
+def given_as(request):
+    """Leaves an operand as it is, for the beam search, or makes it a tuple, which that refuses."""
+
+    def operand(x, name, k):
+        rest = [np.full(x.shape, reference.RINGS[name][2], x.dtype)] * (k - 1)
+        return (x, *rest) if request.param else x
+
+    return operand
+
+
 def check_ranked(name, terms, values, indices):
     """`terms` has the output's axes, and then one for each array of `indices`."""
     zero, values, indices = reference.RINGS[name][2], np.array(values), np.array(indices)
@@ -41,9 +52,10 @@ def check_ranked(name, terms, values, indices):
         slow("max_plus", 4, {"output": (0,), "zeros": 0.3}, {"tile": {0: 1, 1: 1, 3: 1}}),
     ],
 )
-def test_the_k_best_terms_of_random_networks(name, k, shape, options):
+def test_the_k_best_terms_of_random_networks(name, k, shape, options, given_as):
     net = network(5, name, **shape)
-    values, found = contract.decode(*net.arguments(), semiring=top_k(name, k), **options)
+    tables = [given_as(net.tables[0], name, k), *net.tables[1:]]
+    values, found = contract.decode(*net.arguments(tables), semiring=top_k(name, k), **options)
     indices = [found[label] for label in range(len(net.output), len(net.sizes))]
     check_ranked(name, net.terms(options.get("given")), values, indices)
 
@@ -72,20 +84,23 @@ def test_the_k_best_terms_through_bands_and_windows():
     check_ranked("max_plus", np.asarray(band.todense(-INF)) + u, values, [found["j"]])
 
 
-def test_terms_run_out_and_nan_has_no_winner():
+def test_terms_run_out_and_nan_has_no_winner(given_as):
     ring = top_k("max_plus", 3)
-    _, found = contract.decode("ijk->i", [[[1.0], [2.0]], [[np.nan], [0.0]]], semiring=ring)
+    a = given_as(np.float32([[[1], [2]], [[np.nan], [0]]]), "max_plus", 3)
+    values, found = contract.decode("ijk->i", a, semiring=ring)
+    np.testing.assert_array_equal(np.transpose(values), [[2, 1, -INF], [np.nan] * 3])
     assert found["j"].T.tolist() == [[1, 0, -1], [-1] * 3]
     assert found["k"].T.tolist() == [[0, 0, -1], [-1] * 3]
     assert contract.decode("ij->i", np.zeros((2, 0)), semiring=ring)[1]["j"].shape == (3, 2)
 
 
 @pytest.mark.slow
-def test_each_of_the_k_best_values_has_the_gradient_of_its_own_term():
+def test_each_of_the_k_best_values_has_the_gradient_of_its_own_term(given_as):
     a = np.random.default_rng(0).integers(3, size=(4, 4)).astype(np.float32)
 
     def third(a):
-        values, found = contract.decode("ij,jk->", a, a.T, semiring=top_k("max_plus", 3))
+        b = given_as(a.T, "max_plus", 3)
+        values, found = contract.decode("ij,jk->", a, b, semiring=top_k("max_plus", 3))
         return values[2], found
 
     slope, found = jax.grad(third, has_aux=True)(a)
@@ -95,17 +110,42 @@ def test_each_of_the_k_best_values_has_the_gradient_of_its_own_term():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "float16"])
+def test_a_batch_of_beam_searches_in_other_dtypes(dtype, kernels_or_plain):
+    a = np.random.default_rng(0).integers(20, size=(2, 11, 11)).astype(dtype)
+    best = jax.vmap(lambda a: contract.decode("ij,jk->", a, a, semiring=top_k("min_plus", 6)))
+    values, found = best(a)
+    terms = np.float64(a[..., None] + a[:, None])
+    check_ranked("min_plus", terms, values, [found[label].T for label in "ijk"])
+
+
+@pytest.mark.slow
+def test_the_k_best_terms_stay_within_max_bytes(given_as):
+    a, limit = np.random.default_rng(0).normal(size=(48, 48)).astype(np.float32), 450_000
+
+    @jax.jit
+    def best(a, v):
+        ask = {"semiring": top_k("max_plus", 2), "max_bytes": limit}
+        return contract.decode("ij,ik,il,jk,jl,kl,i->", a, a, a, a, a, a, v, **ask)
+
+    v = given_as(a[0], "max_plus", 2)
+    assert best.lower(a, v).compile().memory_analysis().temp_size_in_bytes <= limit
+    terms, _ = reference.terms("max_plus", "ij,ik,il,jk,jl,kl,i->", [a] * 6 + [a[0]])
+    np.testing.assert_allclose(best(a, v)[0], np.partition(terms, -2)[:-3:-1], rtol=1e-6)
+
+
+@pytest.mark.slow
 def test_the_best_states_of_a_real_spin_glass(data, answers, x64):
     file = np.load(data / "models" / "chimera128_001.npz")
     scopes = json.loads(str(file["scopes"]))
     tables = [np.log(file[f"t{i}"]) for i in range(len(scopes))]
     arguments = [x for pair in zip(tables, scopes) for x in pair]
-    values, found = contract.decode(*arguments, [], semiring=top_k("max_plus", 4))
+    values, found = contract.decode(*arguments, [], semiring=top_k("max_plus", 16))
     states = np.array([found[spin] for spin in range(128)])
     scores = sum(table[tuple(states[scope])] for table, scope in zip(tables, scopes))
     np.testing.assert_allclose(scores, values, rtol=1e-12)
     assert scores[0] == pytest.approx(answers["models"]["chimera128_001"]["ln_max"], rel=1e-9)
-    assert np.unique(states, axis=1).shape[1] == 4
+    assert np.unique(states, axis=1).shape[1] == 16
 
 
 def check_uniform(is_optimal, draws):

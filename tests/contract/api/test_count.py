@@ -54,6 +54,8 @@ def test_structured_operands(kernels_or_plain):
     big = 2**62
     repeated = scipy.sparse.coo_array((np.int32([2**30] * 8), ([0] * 8, [1] * 8)), (2, 2))
     assert contract.count("ij,j->", repeated, [1, big]) == 2**33 * big
+    one_entry = contract.sparse([2**29] * 100, [0] * 100, [0] * 100, (1, 1))
+    assert contract.count("ij->", one_entry) == 100 * 2**29
     assert contract.count("ij->", contract.banded(np.full((2, 3), big), (0, 1))) == 5 * big
     own = contract.windows(np.full(5, -big), 3, padding="same")
     assert contract.count("ik,k->", own, [big] * 3) == -13 * big**2
