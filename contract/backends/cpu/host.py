@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +18,7 @@ THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 
 """This only decides how finely work is cut. XLA's pool decides how many threads run it."""
 _COMPILING_THREADS = 4
 """One thread prepares modules about as fast as this many generate their code."""
+_engines: list[Any] = []  # Compiled programs hold bare addresses, so code is never unloaded.
 
 if hasattr(os, "register_at_fork"):
     # A child would never get a lock that another thread held, so a fork waits for the compiler.
@@ -61,9 +62,6 @@ def _new_machine() -> Any:
     return target.create_target_machine(cpu=cpu, features=_features().flatten(), opt=2, jit=True)
 
 
-_engines: list[Any] = []  # Compiled programs hold bare addresses, so code is never unloaded.
-
-
 @functools.cache
 def description() -> str:
     """All that machine code depends on, beside its module and the source of the compiler."""
@@ -80,16 +78,19 @@ def machine_code(texts: Sequence[str]) -> list[bytes]:
     This thread parses and optimises them, the longest first. Most of the time goes to generating
     code, which other threads do meanwhile.
     """
-    results: dict[str, Callable[[], bytes]] = {}
+    futures = {}
     with lock, ThreadPoolExecutor(min(THREADS, _COMPILING_THREADS)) as pool:
-        for text in sorted(texts, key=len, reverse=True):
-            machine = _new_machine()
-            emit = functools.partial(emit_object, optimised(text, machine, lightly=True), machine)
-            results[text] = emit
-            if len(texts) > 1:
-                with contextlib.suppress(RuntimeError):  # No thread may start once Python exits.
-                    results[text] = pool.submit(emit).result
-        return [results[text]() for text in texts]
+        # Where no thread can start, as while Python exits, this one does the rest.
+        with contextlib.suppress(RuntimeError):
+            for text in sorted(texts, key=len, reverse=True) if len(texts) > 1 else ():
+                futures[text] = pool.submit(emit_object, *_prepared(text))
+        return [futures[x].result() if x in futures else emit_object(*_prepared(x)) for x in texts]
+
+
+def _prepared(text: str) -> tuple[Any, Any]:
+    """The optimised module, and a machine for it alone."""
+    machine = _new_machine()
+    return optimised(text, machine, lightly=True), machine
 
 
 def link(code: bytes, entry: str, symbols: Mapping[str, int]) -> int:
