@@ -393,7 +393,7 @@ def test_repeated_entries_in_other_semirings():
     assert [x[0, 1] for x in closure(a, semiring=counting(MIN_PLUS))] == [3, 3]
     assert [x[0, 1] for x in closure(a, semiring=top_k("max_plus", 2))] == [9, 8]
     assert closure(parallel(1.0, -1), semiring="boolean")[0, 1]
-    assert np.isnan(closure(parallel(1, np.nan), semiring="min_plus")).all()
+    assert_array_equal(closure(parallel(1, np.nan), semiring="min_plus"), [[0, np.nan], [INF, 0]])
     bits = Semiring(
         "bits", add=jnp.bitwise_or, mul=jnp.bitwise_and, zero=0, one=255, star=lambda x: x | 255
     )
