@@ -55,11 +55,12 @@ def _feature(feature: str, name: str, way: str) -> Case:
 
 
 def _compared(name: str, jobs: list[tuple[Callable[..., Any], list[jax.Array]]]) -> Case:
+    jax.block_until_ready([operands for _, operands in jobs])  # A transfer would count as a rise.
     calls, held = [], []
     for function, operands in jobs:
         compiled = jax.jit(function).lower(*operands).compile()
         calls.append(partial(compiled, *operands))
-        held.append(_peak_bytes(compiled, jax.block_until_ready(operands)))
+        held.append(_peak_bytes(compiled, operands))
 
     def ten_times() -> None:
         for _ in range(10):
