@@ -28,17 +28,19 @@ def _resident(field: str) -> int:
 def _peak_bytes(compiled: Any, operands: list[jax.Array]) -> int:
     """The operands, and the rise of resident memory in a first call: XLA's and the kernels' own.
 
-    Outside Linux with glibc it is XLA's count, which leaves out what kernels allocate.
+    It is at least XLA's count, since memory that an earlier case frees late hides some of the rise.
+    That count leaves out what kernels allocate, and is all there is outside Linux with glibc.
     """
+    use = compiled.memory_analysis()
+    counted = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
     try:
         ctypes.CDLL(None).malloc_trim(0)  # Otherwise the call could reuse memory that is resident.
         Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     except (OSError, AttributeError):
-        use = compiled.memory_analysis()
-        return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+        return counted
     before = _resident("VmRSS")
     jax.block_until_ready(compiled(*operands))
-    return sum(x.nbytes for x in operands) + _resident("VmHWM") - before
+    return max(counted, sum(x.nbytes for x in operands) + _resident("VmHWM") - before)
 
 
 def _case(name: str, function: Callable[..., Any], shapes: _Shapes) -> Case:
