@@ -81,6 +81,7 @@ def _checked_chain(
     transition: Any,
     steps: Any,
     final: Any = None,
+    *,
     lengths: Any = None,
 ) -> Any:
     ring = get(semiring)
@@ -137,6 +138,7 @@ def _checked_sample(
     transition: Any,
     steps: Any,
     final: Any = None,
+    *,
     lengths: Any = None,
 ) -> jax.Array:
     with error_prefix("sample_chain(key, start, transition, steps)"):
