@@ -75,11 +75,11 @@ class Pointer:
         target = self._typed(value.dtype, value.lanes)
         self.function.line(f"store {value}, {target}, align {value.dtype.itemsize}")
 
-    def prefetch(self) -> None:
+    def prefetch(self, for_writing: bool = False) -> None:
         """Prefetch the cache line. This is safe at any address."""
         name = "llvm.prefetch.p0i8"
         self.function.declarations[name] = f"declare void @{name}(i8*, i32, i32, i32)"
-        self.function.line(f"call void @{name}(i8* {self.name}, i32 0, i32 3, i32 1)")
+        self.function.line(f"call void @{name}(i8* {self.name}, i32 {for_writing:d}, i32 3, i32 1)")
 
     def fetch_add(self, amount: int) -> Value:
         """Add to an int64 atomically, and return what it was."""

@@ -57,6 +57,12 @@ class Progress:
         self.publish(self._counter.function.constant(_FINISHED))
 
 
+def take_over(start: Pointer, nbytes: int) -> None:
+    """Prefetch bytes that another core may hold, since stores to them would stall the loop."""
+    with start.function.loop(0, nbytes + CACHE_LINE - 1, CACHE_LINE) as at:
+        (start + at).prefetch(for_writing=True)
+
+
 class Record:
     """Vectors of several dtypes, laid out one after another. A flag takes one bit."""
 
@@ -149,9 +155,7 @@ class Front:
             self._ticks = tick, stop.min(tick + TILE)
             progress.wait(self._ticks[1] + rows)
             if not self._tiling.is_across:
-                # Another core may have written the border. It arrives while the tile is packed.
-                with self.function.loop(0, TILE * self._border.record.bytes + 1, CACHE_LINE) as at:
-                    (self._at(tick) + at).prefetch()
+                take_over(self._at(tick - rows), (TILE + rows) * self._border.record.bytes)
             yield self._turned(*self._ticks)[0], self._ticks[1] - tick
 
     def each_time(

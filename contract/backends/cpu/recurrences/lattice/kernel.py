@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from contract.backends.cpu.recurrences.lattice.arrays import Gradient, Input
-from contract.backends.cpu.recurrences.lattice.front import Front, Progress
+from contract.backends.cpu.recurrences.lattice.front import Front, Progress, take_over
 from contract.backends.cpu.recurrences.lattice.memory import Design
 from contract.backends.cpu.recurrences.lattice.stripes import Stripes
 from contract.backends.cpu.recurrences.lattice.trace_back import trace_back
@@ -149,6 +149,10 @@ class _Kernel:
         has_interior = self.design.seed is None and weight(walk(passes.slots)) <= _MASKS_MATTER
         inner = functools.partial(step, is_interior=True) if has_interior else None
         with front.tiles(self.progress) as (first, count):
+            if passes.kept:
+                with function.when(self.is_shared):
+                    nbytes = TILE * len(self.vectors) * self.record.bytes
+                    take_over(self._kept_at(stripe, first, 0), nbytes)
             for array in self.inputs:
                 array.pack(first, count)
             front.each_time(self.progress, step, inner)
