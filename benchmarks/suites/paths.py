@@ -106,7 +106,14 @@ def _chains(dtype: str, size: int, length: int) -> Iterator[Case]:
 def cases() -> Iterator[Case]:
     for dtype in ("float32", "float64"):
         with jax.enable_x64(dtype == "float64"):
-            for size, length in ((2, 48502), (17, 10000), (128, 2000), (1024, 100)):
+            for size, length in (
+                (2, 48502),
+                (17, 10000),
+                (23, 10000),
+                (128, 2000),
+                (200, 2000),
+                (1024, 100),
+            ):
                 yield from _chains(dtype, size, length)
             yield _complete("uniform", dtype, 1000)
             yield _complete("uniform", dtype, 1000, routes=True)

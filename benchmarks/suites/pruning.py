@@ -81,4 +81,5 @@ def cases() -> Iterator[Case]:
         yield from _decoding(*shape)
     for n in (400, 700, 2048):
         yield from (_case(name, data, n) for name, data in (_INDEPENDENT | _OTHER).items())
+    yield _case("99% zeros", _OTHER["99% zeros"], 2300)
     yield from (_case(name, data, 4096) for name, data in _INDEPENDENT.items())

@@ -26,7 +26,7 @@ _FEWEST_STEPS = 16
 """With fewer steps in a sequence, finding the bounds takes longer than they save."""
 _TOPS = 3
 """How many top entries a column has. Gathering one for each column costs as much as eight rows."""
-_GROUP = 8
+_GROUP = 4
 """How many rows share one load and one store of the sums."""
 _REDUCED_VECTORS = 8
 """How many vectors of results share one reduction across lanes, which is slow."""

@@ -129,6 +129,7 @@ class Best(TraceBack):
             return (a < b if self._minimises else a > b).select(a, b)
 
         def compare(_: Value, k: Value) -> None:
+            (state[0] + (k - vectors.size)).prefetch()  # This is the state of the time before.
             ties = terms(k).equals(peak).bits()
             found = k + ties.intrinsic("cttz", function.constant(False, BOOL))
             first.set(ties.differs(0).select(found, vectors.size).min(first.get()))
