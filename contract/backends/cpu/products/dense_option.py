@@ -34,7 +34,7 @@ _COSTLY_PACKING = 16
 """Each block packs its operands again, so with more instructions than this there are few blocks."""
 _PRUNED_BYTES = 10240
 """The most bytes of states in a row of a pruned block. Each block summarises its operands again, so
-larger is faster, until its memory passes the 32 MB that glibc's `malloc` keeps between calls."""
+larger is faster, but from 32 MB on glibc's `malloc` maps a block's memory afresh in every call."""
 
 
 def option(
