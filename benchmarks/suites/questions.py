@@ -119,6 +119,6 @@ def cases() -> Iterator[Case]:
         yield from map(_marginal_map, sorted(_DATA.glob("marginal_map/*.npz")))
         for path in _DATA.glob("models/chimera128_001.npz"):
             yield from (_best_states(path, k) for k in (4, 16))
-        yield from map(_independent_sets, (10, 15, 20, 24))
+        yield from map(_independent_sets, (10, 15, 20))
         for name, ring in itertools.product(("alarm", "pigs", "munin"), ("plus_times", "log")):
             yield _posteriors(name, ring)

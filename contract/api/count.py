@@ -5,20 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from contract.api.errors import error_prefix
+from contract.api.executor import is_guarded
 from contract.api.given import Given
-from contract.api.jobs import Job, run_job, value_job
-from contract.api.request import Request, placeholders
-from contract.api.structured import patterns_of, taken_apart, with_sparse
+from contract.api.intake import Accepted
+from contract.api.jobs import run_job, value_job
+from contract.api.request import Request
+from contract.api.structured import Placeholder, patterns_of, taken_apart, with_sparse
 from contract.execution.contraction import Operands
 from contract.execution.tiles.choice import cost
 from contract.order import Optimize
+from contract.planning.equation import check_count
 from contract.planning.schedule import Schedule
 from contract.planning.subscripts import Name
 from semiring import residues
@@ -60,32 +63,27 @@ def count(
 
 
 def _count(request: Request, operands: Sequence[Any]) -> int:
+    check_count(request.subscripts, len(operands))
     operands = with_sparse(operands, PLUS_TIMES)
     stored, structures = taken_apart(operands, PLUS_TIMES)
     arrays = [_integers(x, position) for position, x in enumerate(stored)]
     starts = [0, *itertools.accumulate(x.size for x in arrays)]
 
-    def prepared(ring: Semiring, dtype: str) -> tuple[Schedule, Callable[..., Any]]:
-        """The schedule in `ring`, and a function that runs a job on the entries end to end."""
-        forms = [(x.shape, (np.dtype(dtype), False)) for x in arrays]
-        schedule, accepted = request._replace(ring=ring).prepare(placeholders(forms, structures))
-        accepted = accepted._replace(patterns=patterns_of(operands))
+    def split(flat: np.ndarray, dtype: str) -> list[np.ndarray]:
+        flat = flat.astype(dtype)
+        return [flat[a:b].reshape(x.shape) for x, a, b in zip(arrays, starts, starts[1:])]
 
-        def run(job: Job, flat: np.ndarray, *rest: Any) -> Any:
-            flat = flat.astype(dtype)
-            own = [flat[a:b].reshape(x.shape) for x, a, b in zip(arrays, starts, starts[1:])]
-            result = run_job(job, schedule, accepted._replace(arrays=own), *rest)
-            if isinstance(result, jax.core.Tracer):
-                raise TypeError(_ON_THE_HOST)
-            return result
+    def prepare(ring: Semiring, own: list[Any]) -> tuple[Schedule, Accepted]:
+        for position, structure in structures:
+            own[position] = Placeholder(own[position], structure)
+        schedule, accepted = request._replace(ring=ring).prepare(own)
+        return schedule, accepted._replace(patterns=patterns_of(operands))
 
-        return schedule, run
-
-    schedule, run = prepared(request.ring, "int32")
+    entries = _joined(arrays)
+    schedule, accepted = prepare(request.ring, split(entries % _LARGEST, "int32"))
     if schedule.is_empty:
         return 0
     schedule.check(planner=None)
-    entries = _joined(arrays)
     logs = _logarithms(entries)
     bound = np.maximum.reduceat(logs, starts[:-1]).clip(0).sum()
     # These sizes include each sparse operand's number of edges, which may all share one entry.
@@ -93,10 +91,22 @@ def _count(request: Request, operands: Sequence[Any]) -> int:
     passes, work = bound / math.log(_LARGEST), cost(schedule.contraction, {})
     if (passes - _LOG_PASSES) * work > _COMPILATION:  # A closer bound may repay its time.
         error = _ROUNDINGS * np.finfo(np.float32).eps * len(schedule.contraction.steps) * bound
-        bound = min(bound, max(0, float(prepared(LOG, "float32")[1](value_job, logs))) + error)
-    moduli = list(_moduli(bound))
-    found = [run(_residue_job, entries % p, jax.device_put(residues.constants(p))) for p in moduli]
-    return _from_residues(jax.device_get(found), moduli)
+        closer = _on_host(run_job(value_job, *prepare(LOG, split(logs, "float32"))))
+        bound = min(bound, max(0, float(closer)) + error)
+    moduli, found = list(_moduli(bound)), []
+    are_residues = entries.min() >= 0 and entries.max() < moduli[-1]
+    for p in moduli:
+        own = accepted if are_residues else accepted._replace(arrays=split(entries % p, "int32"))
+        constants: Any = residues.constants(p)
+        constants = jax.device_put(constants) if is_guarded() else constants
+        found.append(run_job(_residue_job, schedule, own, constants))
+    return _from_residues(list(map(_on_host, found)), moduli)
+
+
+def _on_host(result: Any) -> Any:
+    if isinstance(result, jax.core.Tracer):
+        raise TypeError(_ON_THE_HOST)
+    return jax.device_get(result)
 
 
 def _residue_job(schedule: Schedule, runner: Any, operands: Operands, _: Parts, own: Any) -> Any:

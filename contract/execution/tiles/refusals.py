@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contract.execution.contraction import Contraction
 from contract.execution.tiles import footprint
-from contract.execution.tiles.limits import Limit, device_memory
+from contract.execution.tiles.limits import MEMORY_SHARE, Limit, device_memory
 from contract.figures import humanize
 
 REACH = 1000
@@ -46,8 +46,8 @@ def of_work_in_tiles(
 def of_memory(contraction: Contraction, job: str, needed: int, limit: Limit) -> str:
     cause = f"{job} needs {humanize(needed, 'B')} of temporaries in the smallest tiles found"
     if not limit.is_given and (needed > device_memory() or contraction.mapper):
-        room = humanize(device_memory(), "B")
-        return f"{cause}, and the device has {room}. {_for_less_work(contraction, False)}"
+        room, advice = humanize(int(limit.bytes), "B"), _for_less_work(contraction, False)
+        return f"{cause}, and the limit is {room}, {MEMORY_SHARE:.0%} of the device's. {advice}"
     name = "max_bytes" if limit.is_given else "by default max_bytes"
     return f"{cause}, and {name} is {humanize(int(limit.bytes), 'B')}. Raise max_bytes."
 

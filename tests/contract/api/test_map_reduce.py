@@ -263,7 +263,7 @@ def test_tiles_of_a_summed_label_are_reduced_as_written(name, monkeypatch):
 
 def test_copies_that_exceed_the_limit_by_themselves_are_refused(monkeypatch):
     monkeypatch.setattr(limits, "device_memory", lambda: 20_000)
-    with pytest.raises(PlanError, match="by default max_bytes"):
+    with pytest.raises(PlanError, match="the limit is 10 kB, 50% of the device"):
         map_reduce("ij,j->i", np.ones((3, 4001), "float16"), np.ones(4001, "float16"), **L1)
 
 
