@@ -101,17 +101,21 @@ def _independent_sets(side: int) -> Case:
     ours, first = _with_first_call(partial(contract.count, *arguments))
     candidates = range(2**31 - 1, 2**31 - 1000, -2)
     primes = [p for p in candidates if (p % np.arange(3, math.isqrt(p) + 1, 2)).all()]
-    # The peer knows the answer's size, and so takes the fewest primes that would do.
-    needed = functools.cache(lambda: primes[: ours().bit_length() // 31 + 1])
 
-    def in_turn() -> list[int]:
-        return [int(contract.einsum(*arguments, semiring=semiring.modular(p))) for p in needed()]
+    def in_turn(bits: int) -> list[int]:
+        rings = map(semiring.modular, primes[: bits // 31 + 1])
+        return [int(contract.einsum(*arguments, semiring=ring)) for ring in rings]
 
     def check(found: int, residues: list[int]) -> None:
-        assert [found % p for p in needed()] == residues
+        assert all(found % p == residue for p, residue in zip(primes, residues))
 
-    name = f"count of independent sets, {side} x {side}"
-    return Case(name, ours, {"the fewest primes in turn": in_turn}, check, note=first)
+    # `count` bounds the answer by one bit for each site. The second peer knows its true size.
+    size = functools.cache(lambda: ours().bit_length())
+    peers = {
+        "as many primes in turn": partial(in_turn, side * side),
+        "the fewest primes that would do": lambda: in_turn(size()),
+    }
+    return Case(f"count of independent sets, {side} x {side}", ours, peers, check, note=first)
 
 
 def cases() -> Iterator[Case]:
