@@ -38,8 +38,9 @@ def _with_first_call(function: Callable[[], Any]) -> tuple[Callable[[], Any], Ca
 
 def _posteriors(name: str, ring: str) -> Case:
     network = BayesianNetwork(name)
-    arguments, queries = network.arguments(ring == "log"), map(network.evidence, range(_QUERIES))
-    own, *others = (itertools.cycle(each) for each in itertools.tee(queries, 3))
+    arguments = network.arguments(ring == "log")
+    queries = list(map(network.evidence, range(_QUERIES)))
+    own, *others = (itertools.cycle(queries) for _ in range(3))
 
     def ours() -> dict[int, np.ndarray]:
         ask = {"semiring": ring, "given": next(own), "of": network.nodes, "normalize": True}
@@ -47,7 +48,6 @@ def _posteriors(name: str, ring: str) -> Case:
 
     def peer(kind: Any, turns: Iterator[Any]) -> Callable[[], Any]:
         engine = kind(network.model)
-        engine.setNumberOfThreads(1)  # More threads are slower on these networks.
         return lambda: network.posteriors(engine, next(turns))
 
     def check(found: Any, expected: Any) -> None:

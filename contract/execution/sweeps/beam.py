@@ -110,7 +110,8 @@ def _descent(contraction: Contraction, views: Sequence[View]) -> tuple[list[int]
         stops.append(_Stop(*shared, [x.offset for x in pair], *tables))
         positions.append(value - count)
     *numbers, by_place, by_term = zip(*stops)
-    arrays = [np.array(x, dtype) for x, dtype in zip(numbers, (INDEX, INDEX, bool, bool, INDEX))]
+    dtypes: tuple[Any, ...] = INDEX, INDEX, bool, bool, INDEX
+    arrays = [np.array(x, dtype) for x, dtype in zip(numbers, dtypes)]
     for pairs in by_place, by_term:
         table = digit_table(contraction, [x for pair in pairs for x in pair])
         arrays.append(table.reshape(len(stops), 2, *table.shape[1:]))
