@@ -81,9 +81,9 @@ def unpacking(itemsize: int, lanes: int, stride: int) -> Function:
     rows = stack(function, dtype, lanes * TILE)
     with function.loop(0, count, side) as t:
         vectors = _transposed([(source + (t + k) * stride).load(lanes) for k in range(side)])
-        for lane in range(lanes):
-            block = range(lane - lane % side, lane - lane % side + side)
-            (rows + (t + lane * TILE)).store(vectors[lane % side].shuffle(block))
+        for k in range(lanes):
+            block = range(k - k % side, k - k % side + side)
+            (rows + (t + k * TILE)).store(vectors[k % side].shuffle(block))
     with function.loop(0, lanes) as lane:
         row, target = rows + lane * TILE, array + (Pointer.to(table)[lane] + first)
         since, until = (
