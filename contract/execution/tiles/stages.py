@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from contract.backends.choice import scratch_bytes, why_plain
 from contract.backends.pausing import collector_paused
+from contract.backends.xla.memory import LOOP_BYTES
 from contract.execution.contraction import Contraction, Operands, Packed, StepBuilder
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.tiles import footprint, loops
@@ -175,6 +176,8 @@ def _stages(
         whole = [*waiting, *wanted, *[made] * (positions != groups[-1])]
         held = footprint.of_arrays(contraction, *(_labels(contraction, v) for v in whole))
         held += footprint.POINTERS * len(sources) * len(contraction.algebra.dtypes)
+        # XLA may set a loop's counters up before the steps that run once, and leaves small gaps.
+        held += LOOP_BYTES * bool(wanted)
         writer, views = _prelude(contraction, stage, list(waiting), wanted, None)
         prelude = scratch_bytes(writer.program(views), contraction.target) if wanted else 0
         tile, looping = choose(group, footprint.of_value, limit - held, {})
