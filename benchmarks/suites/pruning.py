@@ -50,7 +50,7 @@ def _case(name: str, data: _Data, n: int) -> Case:
     x, y = jnp.asarray(a), jnp.asarray(b)
     with contract.backend("dense"):
         peers = {"dense kernel": partial(contract.plan("ij,jk", x, y, semiring="max_plus"), x, y)}
-    if name in _INDEPENDENT and n >= 2048:
+    if (name in _INDEPENDENT or data is _euclidean) and n >= 2048:
         peers["tropical-gemm"] = partial(tropical_gemm.maxplus_matmul_with_argmax, a, b)
     ours = partial(contract.plan("ij,jk", x, y, semiring="max_plus"), x, y)
     return Case(f"{name} {n}", ours, peers, np.testing.assert_array_equal, n**3)
