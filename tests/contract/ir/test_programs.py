@@ -20,8 +20,12 @@ RINGS = {
 }
 
 
+# Equal arithmetic shares a program, which prints its first name. So this is in no other test.
+GROWTH = Semiring("growth", add=jnp.maximum, mul=lambda a, b: a + b + 2 * a * b, zero=-0.5, one=0)
+
+
 def program_of(a, b, text="ij,jk"):
-    jaxpr = jax.make_jaxpr(lambda a, b: contract.einsum(text, a, b, semiring="max_plus"))(a, b)
+    jaxpr = jax.make_jaxpr(lambda a, b: contract.einsum(text, a, b, semiring=GROWTH))(a, b)
     while "program" not in (params := jaxpr.eqns[-1].params):
         jaxpr = params["jaxpr"]
     return params["program"]
@@ -35,7 +39,7 @@ def test_equal_programs_compare_equal_and_print_readably():
     assert first != program_of(a, b[:, :2])
     assert repr(first).splitlines() == [
         "program(v0: float32[2, 3], v1: float32[3, 4]):",
-        "  v2[i0, i2] = max_plus[float32](a=v0[i0, i1], b=v1[i1, i2]) over i1 < 3",
+        "  v2[i0, i2] = growth[float32](a=v0[i0, i1], b=v1[i1, i2]) over i1 < 3",
         "  return v2",
     ]
 

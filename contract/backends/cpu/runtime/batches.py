@@ -45,4 +45,4 @@ def call_of(
     name = loading.ffi_target(
         recipes, frozenset(recipes) if is_seldom else fallbacks([*before, launch])
     )
-    return Call(name, handler.encode_call(steps, results, False), results)
+    return Call(name, handler.encode_call(steps, results), results)

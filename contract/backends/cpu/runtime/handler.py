@@ -48,12 +48,10 @@ def encode_launch(
     return [length, tasks, len(kernels), len(views), 0, *kernels, *itertools.chain(*views)], words
 
 
-def encode_call(
-    launches: Sequence[Encoded], results: Sequence[Buffer], repeats: bool = False
-) -> np.ndarray:
+def encode_call(launches: Sequence[Encoded], results: Sequence[Buffer]) -> np.ndarray:
     """Launches that have the same list of words share it, since XLA is slow to read them."""
     large = [(i, result.nbytes) for i, result in enumerate(results) if result.nbytes > HUGE_PAGE]
-    call = [repeats, len(launches), len(large), *itertools.chain(*large)]
+    call = [0, len(launches), len(large), *itertools.chain(*large)]
     end = len(call) + sum([len(launch) for launch, _ in launches])
     shared: list[int] = []
     starts: dict[int, int] = {}

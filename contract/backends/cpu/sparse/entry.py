@@ -108,4 +108,4 @@ def edge_fold_call(
     words = [pieces, *fold.shape, edges, width, *(items // shapes[i][0] for i in used)]
     tasks = (items * pieces, items)[: len(recipes)]
     launches = [handler.encode_launch(count, [i], views, words) for i, count in enumerate(tasks)]
-    return Call(loading.ffi_target(recipes), handler.encode_call(launches, results, False), results)
+    return Call(loading.ffi_target(recipes), handler.encode_call(launches, results), results)
