@@ -58,6 +58,8 @@ def _as_index(name: Name, index: Any) -> Any:
     """`index` as a Python integer, or as it is if traced."""
     is_traced = isinstance(index, jax.core.Tracer)
     array = index if is_traced else np.asarray(jax.device_get(index))
+    if array.dtype.kind == "b":  # A binary variable is often recorded as one.
+        array = array.astype(np.int32)
     if array.dtype.kind not in "iu":
         shown = f"a traced {array.dtype}" if is_traced else reprlib.repr(index)
         raise TypeError(
@@ -68,7 +70,7 @@ def _as_index(name: Name, index: Any) -> Any:
             f"given= has an array of shape {array.shape} for label {name!r}. Pass one index, and "
             "map over a batch of evidence with jax.vmap."
         )
-    return index if is_traced else int(array)
+    return array if is_traced else int(array)
 
 
 def _with_traced(evidence: Any, traced: Mapping[int, Any]) -> Any:

@@ -189,8 +189,8 @@ def _whole_shape(
 def radius_of(band: Any) -> int | None:
     if band is None:
         return None
-    if isinstance(band, bool) or np.iterable(band):
-        raise TypeError(f"band must be one integer, its radius, not {band!r}.")
+    if isinstance(band, bool | float | np.floating) or np.iterable(band):
+        raise TypeError(f"band must be one integer, its radius in cells, not {band!r}.")
     (radius,) = as_integers(band, "band")
     if radius < 0:
         raise ValueError(f"band is {radius}, but must be 0 or more. For no band, pass None.")

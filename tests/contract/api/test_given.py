@@ -266,7 +266,6 @@ def test_windows_take_evidence_on_a_batch_and_give_the_marginals_of_any_label():
         ({"given": {"i": -2}}, ValueError, "index -2"),
         ({"given": {"i": jnp.uint32(2**32 - 1)}}, ValueError, "index 4294967295"),
         ({"given": {"i": 1.0}}, TypeError, "Pass an integer index"),
-        ({"given": {"i": True}}, TypeError, "Pass an integer index"),
         ({"given": {"i": None}}, TypeError, "or -1 to keep them all"),
         ({"given": {"i": [0, 1]}}, ValueError, "jax.vmap"),
         ({"given": [("i", 0)]}, TypeError, "must map labels to indices"),
@@ -279,6 +278,14 @@ def test_windows_take_evidence_on_a_batch_and_give_the_marginals_of_any_label():
 def test_bad_evidence_and_labels_are_refused(keywords, error, message):
     with pytest.raises(error, match=message):
         contract.marginals("ij->j", np.ones((2, 3)), semiring="log", **keywords)
+
+
+def test_booleans_are_the_indices_0_and_1():
+    def total(seen):
+        return contract.einsum("ij->", [[1, 2], [30, 40]], given={"i": seen})
+
+    assert [total(False), total(True), total(np.True_)] == [3, 70, 70]
+    assert jax.vmap(total)(np.array([True, False])).tolist() == [70, 3]
 
 
 def test_normalizing_needs_a_mul_that_can_be_undone():
