@@ -12,6 +12,7 @@ import optax
 import pytest
 from scipy import ndimage, special
 
+_DEFINITIONS = ast.FunctionDef, ast.Import, ast.ImportFrom
 pytestmark = [pytest.mark.slow, pytest.mark.default_backend]
 
 
@@ -19,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.default_backend]
 def recipes():
     page = (Path(__file__).resolve().parents[1] / "docs/recipes.md").read_text("utf-8")
     tree = ast.parse("\n".join(re.findall(r"```python\n(.*?)```", page, flags=re.DOTALL)))
-    tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.Import)]
+    tree.body = [node for node in tree.body if isinstance(node, _DEFINITIONS)]
     names = {}
     exec(compile(tree, "recipes.md", "exec"), names)
     return SimpleNamespace(**names)
