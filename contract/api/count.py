@@ -18,7 +18,7 @@ from contract.api.intake import Accepted
 from contract.api.jobs import run_job, value_job
 from contract.api.request import Request
 from contract.api.structured import Placeholder, patterns_of, taken_apart, with_sparse
-from contract.execution.contraction import Operands
+from contract.execution.step_builder import Operands
 from contract.execution.tiles.choice import cost
 from contract.order import Optimize
 from contract.planning.equation import check_count

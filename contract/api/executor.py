@@ -12,7 +12,7 @@ from contract.api.intake import Accepted, are_numpy
 from contract.api.narrowing import check_range, narrow, narrow_together
 from contract.api.tempering import tempered_job
 from contract.backends.pausing import collector_paused
-from contract.execution.contraction import Packed
+from contract.execution.step_builder import Packed
 from contract.primitives.rules import standard_promotion
 from semiring.caching import Cache
 

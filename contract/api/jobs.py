@@ -20,8 +20,8 @@ from contract.api.executor import execute
 from contract.api.explicit_axes import with_auto_axes
 from contract.api.intake import Accepted, accept
 from contract.backends.target import Target, current_target
-from contract.execution.contraction import Operands, Packed
 from contract.execution.operations import Operations
+from contract.execution.step_builder import Operands, Packed
 from contract.execution.sweeps.decode import has_winner, ranks
 from contract.execution.sweeps.sample import has_draws
 from contract.execution.sweeps.traceback import check_labels

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.execution.contraction import Contraction, Operands, Packed
+from contract.execution.contraction import Contraction
+from contract.execution.step_builder import Operands, Packed
 from contract.execution.tiles import footprint
 from contract.ir.indices import Index
 from contract.ir.layout import Layout

@@ -16,9 +16,10 @@ from contract.backends.pausing import collector_paused
 from contract.backends.xla.tiny import MOST_FOLDS
 from contract.errors import PlanError
 from contract.execution import evidence
-from contract.execution.contraction import Contraction, Operands, Outer, Packed
+from contract.execution.contraction import Contraction, Outer
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.runner import SparseRunner
+from contract.execution.step_builder import Operands, Packed
 from contract.execution.steps import Step, make_steps
 from contract.execution.tiles import footprint
 from contract.execution.tiles.limits import Limit

@@ -11,9 +11,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from contract.execution.contraction import Contraction, Operands
+from contract.execution.contraction import Contraction
 from contract.execution.sparse.actions import Action, Actions
 from contract.execution.sparse.listed import Listed
+from contract.execution.step_builder import Operands
 from contract.operands.adjacency import Pattern, pattern_of
 from semiring.elements import Parts
 

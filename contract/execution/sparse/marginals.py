@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from contract.execution.contraction import Operands
 from contract.execution.sparse.actions import Actions, OntoStored
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.onto_edges import OntoEdges
+from contract.execution.step_builder import Operands
 from contract.execution.sweeps.marginals import Targets
 from contract.ir.program import Labels
 from semiring.elements import Parts

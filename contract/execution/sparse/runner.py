@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from contract.execution.contraction import Operands
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.listed import Listed
+from contract.execution.step_builder import Operands
 from contract.execution.tiles.tiling import TiledContraction
 from contract.operands.adjacency import Pattern
 from semiring.algebra import Algebra

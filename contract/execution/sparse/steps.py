@@ -12,10 +12,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from contract.execution.contraction import Contraction, StepBuilder
+from contract.execution.contraction import Contraction
 from contract.execution.edges import Edges
 from contract.execution.operations import fold
 from contract.execution.sparse.listed import EdgeByEdge, Listed, extent, grouped
+from contract.execution.step_builder import StepBuilder
 from contract.ir.edge_fold import EdgeFold, Side
 from contract.ir.program import Labels
 from contract.ir.reducers.base import Reducer

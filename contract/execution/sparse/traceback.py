@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.execution.contraction import Contraction, Operands, StepBuilder
+from contract.execution.contraction import Contraction
 from contract.execution.sparse.actions import Action, captured_by
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.steps import SparseStep
+from contract.execution.step_builder import Operands, StepBuilder
 from contract.execution.sweeps import decode as decoding
 from contract.execution.sweeps.sample import draw_terms, has_draws, located, terms_at_once
 from contract.execution.sweeps.traceback import check_indexable

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.execution.contraction import Contraction, Operands, Packed
+from contract.execution.contraction import Contraction
+from contract.execution.step_builder import Operands, Packed
 from contract.execution.sweeps.sample import minimises, stored_steps
 from contract.execution.sweeps.traceback import Traceback, digit_table, offsets_of
 from contract.ir.program import View

@@ -15,8 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from contract.execution.contraction import Contraction, Operands, StepBuilder
+from contract.execution.contraction import Contraction
 from contract.execution.operations import fold
+from contract.execution.step_builder import Operands, StepBuilder
 from contract.execution.steps import Step
 from contract.execution.sweeps import beam
 from contract.execution.sweeps.traceback import Traceback, as_stepped, check_indexable

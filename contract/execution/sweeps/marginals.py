@@ -12,7 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from contract.execution.contraction import Contraction, Operands, Packed, StepBuilder, Views
+from contract.execution.contraction import Contraction
+from contract.execution.step_builder import Operands, Packed, StepBuilder, Views
 from contract.execution.steps import make_steps
 from contract.ir.program import Labels, Program, View
 from contract.ir.reducers.masked import Masked

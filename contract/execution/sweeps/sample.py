@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.execution.contraction import Contraction, Operands, StepBuilder, Views
+from contract.execution.contraction import Contraction
+from contract.execution.step_builder import Operands, StepBuilder, Views
 from contract.execution.steps import Step
 from contract.execution.sweeps.traceback import (
     Traceback,

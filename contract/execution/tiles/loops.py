@@ -18,10 +18,11 @@ import numpy as np
 from jax import lax
 
 from contract.errors import PlanError
-from contract.execution.contraction import Contraction, Operands, Region, sliced
+from contract.execution.contraction import Contraction, Region, sliced
 from contract.execution.sparse import marginals as sparse_marginals
 from contract.execution.sparse import traceback as sparse_traceback
 from contract.execution.sparse.contraction import SparseContraction
+from contract.execution.step_builder import Operands
 from contract.execution.sweeps import decode as decoding
 from contract.execution.sweeps import marginals as marginalising
 from contract.execution.sweeps import sample as sampling

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from contract.backends.choice import scratch_bytes, why_plain
 from contract.backends.pausing import collector_paused
 from contract.backends.xla.memory import LOOP_BYTES
-from contract.execution.contraction import Contraction, Operands, Packed, StepBuilder
+from contract.execution.contraction import Contraction
 from contract.execution.sparse.contraction import SparseContraction
+from contract.execution.step_builder import Operands, Packed, StepBuilder
 from contract.execution.tiles import footprint, loops
 from contract.execution.tiles.choice import choose, cost
 from contract.execution.tiles.limits import Tile

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 
 from contract.errors import PlanError
-from contract.execution.contraction import Contraction, Operands
+from contract.execution.contraction import Contraction
+from contract.execution.step_builder import Operands
 from contract.execution.sweeps.marginals import Targets
 from contract.execution.tiles import footprint, loops, nesting, refusals, stages
 from contract.execution.tiles.choice import Choice, choose

@@ -26,7 +26,7 @@ from contract.backends.cpu.runtime.launch import DONE
 from contract.backends.llvm import compiler, conversion
 from contract.backends.llvm.builder import module_text
 from contract.backends.target import UNITS, current_target
-from contract.execution.contraction import StepBuilder
+from contract.execution.step_builder import StepBuilder
 from contract.ir.program import ProgramBuilder
 from contract.ir.reducers.selection import Winning
 from contract.ir.reducers.tangents import TangentSum
