@@ -177,7 +177,7 @@ def test_xla_reads_a_view_of_any_rank_after_writes_to_parts_of_its_buffer(seed):
     sizes += (rest,)
 
     def dense(buffer, like):
-        return View(buffer, F32, like.labels, row_major([sizes[k] for k in like.labels]))
+        return View(buffer, F32, like.labels, row_major(tuple(sizes[k] for k in like.labels)))
 
     folds = [Fold(copy, (dense(i, x),), (x,), ()) for i, x in enumerate(writes)]
     folds.append(Fold(copy, (read,), (dense(4, read),), ()))
