@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from contract.ir.reducers.wrapper import Wrapper
+from contract.ir.reducers.wrapper import Proxy
 from semiring.elements import Parts, is_float, rounded
 from semiring.expression import CALLS, CUSTOM_CALLS, callee
 
@@ -23,28 +23,14 @@ _EXACT = {"select_n", "broadcast_in_dim", "reshape", "squeeze", "transpose", "ne
 
 
 @dataclass(frozen=True)
-class Strict(Wrapper):
+class Strict(Proxy):
     """`base`, with each operation of a term rounded by itself."""
 
     name = "strict"
 
-    @property
-    def results(self) -> Any:
-        return self.base.results
-
-    @property
-    def identity(self) -> Parts:
-        return self.base.identity
-
     def term(self, inputs: Parts, index: Any) -> Parts:
         jaxpr = jax.make_jaxpr(self.base.term)(inputs, index)
         return tuple(_evaluate(jaxpr, jax.tree.leaves((inputs, index))))
-
-    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
-        return self.base.merge(a, b, inputs)
-
-    def finish(self, state: Parts, inputs: Parts) -> Parts:
-        return self.base.finish(state, inputs)
 
 
 def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:

@@ -10,13 +10,13 @@ import numpy as np
 
 from contract.ir.reducers.logsum import LogSum
 from contract.ir.reducers.selection import Selection
-from contract.ir.reducers.wrapper import Wrapper
+from contract.ir.reducers.wrapper import Proxy
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
 
 
 @dataclass(frozen=True)
-class _SameTerms(Wrapper):
+class _SameTerms(Proxy):
     """It has the state and the terms of `base`."""
 
     @property
@@ -24,15 +24,8 @@ class _SameTerms(Wrapper):
         return self.base.name
 
     @property
-    def identity(self) -> Parts:
-        return self.base.identity
-
-    @property
     def index_dtype(self) -> np.dtype:
         return self.base.index_dtype
-
-    def term(self, inputs: Parts, index: Any) -> Parts:
-        return self.base.term(inputs, index)
 
     def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
         return self.base.absorb(state, inputs, index)
@@ -45,16 +38,9 @@ class WinningEdge(_SameTerms):
     base: Selection
     """It is `indexed`."""
 
-    @property
-    def results(self) -> Dtypes:
-        return self.base.results
-
     def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
         best, takes_b = self.base.merge((a[0], np.False_), (b[0], np.True_), inputs)
         return best, jnp.where(takes_b, b[1], a[1])
-
-    def finish(self, state: Parts, inputs: Parts) -> Parts:
-        return self.base.finish(state, inputs)
 
 
 @dataclass(frozen=True)
@@ -69,9 +55,6 @@ class CorrectedLogSum(_SameTerms):
     @property
     def results(self) -> Dtypes:
         return self.base.results * 2
-
-    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
-        return self.base.merge(a, b, inputs)
 
     def finish(self, state: Parts, inputs: Parts) -> Parts:
         peak, logarithm = state[0], jnp.log(state[1])

@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from contract.ir.reducers.base import Inputs, Reducer
-from contract.ir.reducers.wrapper import Wrapper
-from semiring.algebra import Dtypes
+from contract.ir.reducers.wrapper import Proxy
 from semiring.elements import Parts
 
 
@@ -21,7 +20,7 @@ def _where(flag: Any, a: Parts, b: Parts) -> Parts:
 
 
 @dataclass(frozen=True)
-class Masked(Wrapper):
+class Masked(Proxy):
     """`base` on the terms whose last input is true."""
 
     name = "masked"
@@ -30,25 +29,11 @@ class Masked(Wrapper):
     def inputs(self) -> Inputs:
         return self.base.inputs | {"is_present": np.dtype(bool)}
 
-    @property
-    def results(self) -> Dtypes:
-        return self.base.results
-
-    @property
-    def identity(self) -> Parts:
-        return self.base.identity
-
     def term(self, inputs: Parts, index: Any) -> Parts:
         return _where(inputs[-1], self.base.term(inputs[:-1], index), self.identity)
 
     def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
         return _where(inputs[-1], self.base.absorb(state, inputs[:-1], index), state)
-
-    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
-        return self.base.merge(a, b, inputs[:-1])
-
-    def finish(self, state: Parts, inputs: Parts) -> Parts:
-        return self.base.finish(state, inputs[:-1])
 
 
 @dataclass(frozen=True)

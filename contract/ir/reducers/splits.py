@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from contract.ir.reducers.base import Inputs, Reducer
-from contract.ir.reducers.wrapper import Wrapper
+from contract.ir.reducers.wrapper import Proxy
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
 
 
 @dataclass(frozen=True)
-class Partial(Wrapper):
+class Partial(Proxy):
     """`base` on one piece of the terms. Its results are the state, which is not yet finished."""
 
     name = "split"
@@ -21,18 +21,11 @@ class Partial(Wrapper):
     def results(self) -> Dtypes:
         return tuple(part.dtype for part in self.identity)
 
-    @property
-    def identity(self) -> Parts:
-        return self.base.identity
-
-    def term(self, inputs: Parts, index: Any) -> Parts:
-        return self.base.term(inputs, index)
-
     def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
         return self.base.absorb(state, inputs, index)
 
-    def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
-        return self.base.merge(a, b, inputs)
+    def finish(self, state: Parts, inputs: Parts) -> Parts:
+        return state
 
 
 @dataclass(frozen=True)
