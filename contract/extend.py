@@ -17,7 +17,7 @@ from contract.api.explicit_axes import (
 )
 from contract.api.given import Given
 from contract.api.graph import Graph
-from contract.api.inference import decode_question, marginals_question, sample_question
+from contract.api.inference import ask_decode, ask_marginals, ask_sample
 from contract.api.intake import Accepted, as_arrays
 from contract.api.jobs import Sharded, run_on_elements, value_job
 from contract.api.outer import OuterArgument

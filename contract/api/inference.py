@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from contract.api.errors import error_prefix
 from contract.api.given import Given
 from contract.api.jobs import Sharded, decode_job, marginals_job, sample_job
 from contract.api.normalizing import check_normalizable, normalized
@@ -50,12 +49,16 @@ def decode(
     >>> winner
     {'j': Array([0, 0], dtype=int32)}
     """
-    options = optimize, max_bytes, tile, None
-    value, indices = ask(decode_question, arguments, semiring, options, given=given, outer=outer)
+    return ask_decode(arguments, semiring, (optimize, max_bytes, tile), given=given, outer=outer)
+
+
+def ask_decode(arguments: Sequence[Any], semiring: Any, options: Any, **keywords: Any) -> Any:
+    """`decode`, for `shard` too. The `keywords` are those of `ask`, here and below."""
+    value, indices = ask(_decode_question, arguments, semiring, (*options, None), **keywords)
     return value, dict(indices)
 
 
-def decode_question(request: Request, operands: Sequence[Any]) -> Any:
+def _decode_question(request: Request, operands: Sequence[Any]) -> Any:
     schedule, accepted = request.prepare(operands)
     check_decodable(request, schedule)
     value, indices = request.run(decode_job, schedule, accepted)
@@ -128,33 +131,36 @@ def marginals(
     >>> marginals("ij->", joint, semiring="plus_times", given={"j": 1}, of="i", normalize=True)
     {'i': Array([0.5, 0.5], dtype=float32)}
     """
-    options = optimize, max_bytes, tile, None
-    if of is None and not normalize:
-        return ask(marginals_question, arguments, semiring, options, given=given)
-    request, operands = Request.of(arguments, semiring, options, given=given)
-    with error_prefix("einsum", request.subscripts):
-        return marginals_question(request, operands, of, bool(normalize))
+    options = optimize, max_bytes, tile
+    return ask_marginals(arguments, semiring, options, of, normalize, given=given)
 
 
-def marginals_question(
-    request: Request, operands: Sequence[Any], of: Any = None, normalize: bool = False
+def ask_marginals(
+    arguments: Sequence[Any], semiring: Any, options: Any, of: Any, normalize: Any, **keywords: Any
 ) -> Any:
-    schedule, accepted = request.prepare(operands, frozenset([LawGroup.DISTRIBUTES]))
-    labels = (
-        None
-        if of is None
-        else tuple(dict.fromkeys(schedule.equation.labels_of(frozen_labels(of, "of="), "of=")))
-    )
-    if normalize:
-        check_normalizable(schedule)
-    if labels == ():
-        return {}
-    sharded = Sharded.NOT if labels else Sharded.LIKE_OPERANDS
-    then = (normalized, schedule) if normalize else ()
-    found = request.run(
-        marginals_job(labels, normalize), schedule, accepted, sharded=sharded, then=then
-    )
-    return dict(zip(map(schedule.equation.names.__getitem__, labels), found)) if labels else found
+    names = None if of is None else frozen_labels(of, "of=")
+    question = _marginals_question(names, bool(normalize))
+    found = ask(question, arguments, semiring, (*options, None), **keywords)
+    return found if of is None else dict(found)
+
+
+@functools.lru_cache(maxsize=64)
+def _marginals_question(of: Hashable, normalize: bool) -> Question:
+    def question(request: Request, operands: Sequence[Any]) -> Any:
+        schedule, accepted = request.prepare(operands, frozenset([LawGroup.DISTRIBUTES]))
+        equation = schedule.equation
+        labels = None if of is None else tuple(dict.fromkeys(equation.labels_of(of, "of=")))
+        if normalize:
+            check_normalizable(schedule)
+        if labels == ():
+            return {}
+        job = marginals_job(labels, normalize)
+        sharded = Sharded.NOT if labels else Sharded.LIKE_OPERANDS
+        then = (normalized, schedule) if normalize else ()
+        found = request.run(job, schedule, accepted, sharded=sharded, then=then)
+        return OrderedDict(zip([equation.names[k] for k in labels], found)) if labels else found
+
+    return question
 
 
 def sample(
@@ -177,13 +183,18 @@ def sample(
     >>> sample(jax.random.key(0), "i->", [0.0, 0.0, 4.0], semiring="plus_times", shape=2)
     {'i': Array([2, 2], dtype=int32)}
     """
-    listed = np.ravel(shape).tolist()
-    options = optimize, max_bytes, tile, None
-    return dict(ask(sample_question(*listed), arguments, semiring, options, None, key, given=given))
+    return ask_sample(key, arguments, semiring, (optimize, max_bytes, tile), shape, given=given)
+
+
+def ask_sample(
+    key: Any, arguments: Sequence[Any], semiring: Any, options: Any, shape: Any, **keywords: Any
+) -> Any:
+    question = _sample_question(*np.ravel(shape).tolist())
+    return dict(ask(question, arguments, semiring, (*options, None), None, key, **keywords))
 
 
 @functools.lru_cache(maxsize=64, typed=True)
-def sample_question(*shape: int) -> Question:
+def _sample_question(*shape: int) -> Question:
     def question(request: Request, arguments: Sequence[Any]) -> Any:
         *operands, key = arguments
         schedule, accepted = request.prepare(operands)

@@ -24,15 +24,19 @@ def ask(
     *more: Any,
     given: Any = None,
     outer: Any = None,
+    run: Callable[..., Any] | None = None,
 ) -> Any:
-    """The answer, by the fast path if all options are the defaults. `more` follows the operands."""
+    """The answer, by the fast path if all options are the defaults.
+
+    `more` follows the operands, and `run` is as in `Request`.
+    """
     subscripts, operands = split(arguments)
     optimize, max_bytes, tile, precision = options
-    if max_bytes is tile is precision is dtype is given is outer is None and optimize is _AUTO:
+    is_bare = max_bytes is tile is precision is dtype is given is outer is run is None
+    if is_bare and optimize is _AUTO:
         return fast_call(answer, (question, subscripts, (), None), semiring)(*operands, *more)
-    return answer(
-        question, subscripts, options, dtype, semiring, *operands, *more, given=given, outer=outer
-    )
+    keywords = {"given": given, "outer": outer, "run": run}
+    return answer(question, subscripts, options, dtype, semiring, *operands, *more, **keywords)
 
 
 def answer(

@@ -59,11 +59,14 @@ class Request(NamedTuple):
         dtype: Any,
         given: Given | None = None,
         outer: OuterArgument | None = None,
+        run: Callable[..., Any] | None = None,
     ) -> Request:
         ring = get(semiring)
         with error_prefix("einsum", subscripts):
             last = None if outer is None else OuterRequest.of(outer)
-            return Request(subscripts, ring, Options.of(*options), dtype, given, last)
+            return Request(
+                subscripts, ring, Options.of(*options), dtype, given, last, run or run_job
+            )
 
     def prepare(
         self, operands: Sequence[Any], laws: frozenset[LawGroup] = frozenset()

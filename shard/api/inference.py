@@ -6,18 +6,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from contract.extend import (
-    Given,
-    Optimize,
-    OuterArgument,
-    Request,
-    decode_question,
-    error_prefix,
-    marginals_question,
-    sample_question,
-)
+from contract.extend import Given, Optimize, OuterArgument, ask_decode, ask_marginals, ask_sample
 from semiring.definition import Semiring
 from shard.api.running import runs_on
 from shard.meshes import AnyMesh
@@ -41,12 +31,8 @@ def decode(
     >>> decode("i->", [4, 7, 7], semiring="max_plus", partition={"i": "x"})
     (Array(7, dtype=int32), {'i': Array(1, dtype=int32)})
     """
-    options = optimize, max_bytes, tile
-    request, operands = Request.of(arguments, semiring, options, given=given, outer=outer)
-    request = request._replace(run=runs_on(mesh, partition, scatter))
-    with error_prefix("einsum", request.subscripts):
-        value, indices = decode_question(request, operands)
-    return value, dict(indices)
+    options, run = (optimize, max_bytes, tile), runs_on(mesh, partition, scatter)
+    return ask_decode(arguments, semiring, options, given=given, outer=outer, run=run)
 
 
 def marginals(
@@ -66,10 +52,8 @@ def marginals(
     >>> marginals("i,ij->", [0, 1], [[0, 2], [5, 0]], semiring="max_plus", partition={"j": "x"})[0]
     Array([2, 6], dtype=int32)
     """
-    request, operands = Request.of(arguments, semiring, (optimize, max_bytes, tile), given=given)
-    request = request._replace(run=runs_on(mesh, partition))
-    with error_prefix("einsum", request.subscripts):
-        return marginals_question(request, operands, of, bool(normalize))
+    options, run = (optimize, max_bytes, tile), runs_on(mesh, partition)
+    return ask_marginals(arguments, semiring, options, of, normalize, given=given, run=run)
 
 
 def sample(
@@ -91,7 +75,5 @@ def sample(
     >>> sample(jax.random.key(0), "i->", weights, semiring="plus_times", partition={"i": "x"})
     {'i': Array(2, dtype=int32)}
     """
-    request, operands = Request.of(arguments, semiring, (optimize, max_bytes, tile), given=given)
-    request = request._replace(run=runs_on(mesh, partition, scatter))
-    with error_prefix("einsum", request.subscripts):
-        return dict(sample_question(*np.ravel(shape).tolist())(request, (*operands, key)))
+    options, run = (optimize, max_bytes, tile), runs_on(mesh, partition, scatter)
+    return ask_sample(key, arguments, semiring, options, shape, given=given, run=run)
