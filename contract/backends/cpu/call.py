@@ -16,10 +16,11 @@ from jax.interpreters import mlir
 
 from contract.backends.cpu.deep_sums import split_deep
 from contract.backends.cpu.products.choice import choose
-from contract.backends.cpu.runtime import handler, loading
+from contract.backends.cpu.runtime import handler, loading, loop
 from contract.backends.cpu.runtime.arena import lay_out
 from contract.backends.cpu.runtime.launch import Call, Launch, Recipe, fallbacks
 from contract.backends.target import Target
+from contract.ir.loop import Loop
 from contract.ir.program import Buffer, Fold, Program
 
 
@@ -38,26 +39,32 @@ def prepare(
     program: Program, target: Target, choose: Callable[[Program, Fold, Target], Launch] = choose
 ) -> Call:
     """Compile the kernels of an expanded program, and encode its launches."""
-    offsets, arena_bytes = lay_out(program)
-    ends = (*range(program.arity), *program.results)
-    places = {buffer: (slot, 0) for slot, buffer in enumerate(ends)}
-    places |= {buffer: (len(ends), offset) for buffer, offset in offsets.items()}
-
     # A network has thousands of folds, and most are like an earlier one.
     chosen: dict[Hashable, tuple[Launch, list[int]]] = {}
     numbers: dict[Recipe, int] = {}
-    launches = []
-    for fold in program.folds:
-        if (known := chosen.get(key := program.likeness(fold))) is None:
-            launch = choose(program, fold, target)
-            kernels = [numbers.setdefault(recipe, len(numbers)) for recipe in launch.recipes]
-            known = chosen[key] = launch, kernels
-        launch, kernels = known
-        views: list[tuple[int, int, int]] = []
-        for buffer, _, _, _, offset, _ in fold.inputs + fold.outputs:
-            slot, start = places[buffer]
-            views.append((slot, start + offset * program.buffers[buffer].dtype.itemsize, 0))
-        launches.append(handler.encode_launch(launch.tasks, kernels, views, launch.words))
+
+    def encoded(program: Program) -> list[handler.Encoded]:
+        ends = (*range(program.arity), *program.results)
+        places = {buffer: (slot, 0) for slot, buffer in enumerate(ends)}
+        places |= {buffer: (len(ends), offset) for buffer, offset in lay_out(program)[0].items()}
+        launches = []
+        for fold in program.folds:
+            if (known := chosen.get(key := program.likeness(fold))) is None:
+                if isinstance(fold.reducer, Loop):
+                    launch = loop.launch(program, fold, encoded(fold.reducer.body))
+                else:
+                    launch = choose(program, fold, target)
+                kernels = [numbers.setdefault(recipe, len(numbers)) for recipe in launch.recipes]
+                known = chosen[key] = launch, kernels
+            launch, kernels = known
+            views: list[tuple[int, int, int]] = []
+            for buffer, _, _, _, offset, _ in fold.inputs + fold.outputs:
+                slot, start = places[buffer]
+                views.append((slot, start + offset * program.buffers[buffer].dtype.itemsize, 0))
+            launches.append(handler.encode_launch(launch.tasks, kernels, views, launch.words))
+        return launches
+
+    arena_bytes, launches = lay_out(program)[1], encoded(program)
     results = [program.buffers[buffer] for buffer in program.results]
     results += [Buffer((arena_bytes,), np.dtype("uint8"))] * bool(arena_bytes)
     words = handler.encode_call(launches, results)

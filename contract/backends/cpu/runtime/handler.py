@@ -33,7 +33,8 @@ TABLE = "semiring_table"
 _LENGTH, _TASKS, _KERNELS, _VIEWS, _WORDS, _LAUNCH_HEADER = range(6)
 # A queue is on the heap and counts its holders, since a helper may start after the call is over.
 # Such a helper finds no task left, and reads nothing but the queue.
-_NEXT, _FINISHED, _HOLDERS, _FAILED, _COUNT, _LAUNCH, _TABLE, _QUEUE_HEADER = range(8)
+_NEXT, _FINISHED, _HOLDERS, _FAILED, _COUNT, _LAUNCH = range(6)
+_TABLE, _FRAME, _LAUNCHES, _QUEUE_HEADER = range(6, 10)
 _MESSAGE = b"a semiring kernel could not allocate its buffers, or could not be loaded\0"
 
 
@@ -49,10 +50,15 @@ def encode_launch(
 
 
 def encode_call(launches: Sequence[Encoded], results: Sequence[Buffer]) -> np.ndarray:
-    """Launches that have the same list of words share it, since XLA is slow to read them."""
     large = [(i, result.nbytes) for i, result in enumerate(results) if result.nbytes > HUGE_PAGE]
-    call = [0, len(launches), len(large), *itertools.chain(*large)]
-    end = len(call) + sum([len(launch) for launch, _ in launches])
+    header = [0, len(launches), len(large), *itertools.chain(*large)]
+    return np.array(header + encode_launches(launches), np.int64)
+
+
+def encode_launches(launches: Sequence[Encoded]) -> list[int]:
+    """Launches that have the same list of words share it, since XLA is slow to read them."""
+    call: list[int] = []
+    end = sum([len(launch) for launch, _ in launches])
     shared: list[int] = []
     starts: dict[int, int] = {}
     for launch, words in launches:
@@ -61,7 +67,7 @@ def encode_call(launches: Sequence[Encoded], results: Sequence[Buffer]) -> np.nd
             shared += words
         launch[_WORDS] = starts[id(words)] - len(call)
         call += launch
-    return np.array(call + shared, np.int64)
+    return call + shared
 
 
 def repeated(words: np.ndarray, nbytes: Sequence[int]) -> np.ndarray:
@@ -79,7 +85,7 @@ def repeated(words: np.ndarray, nbytes: Sequence[int]) -> np.ndarray:
 def build_runtime() -> Function:
     """`run(frame, table of kernels)`, which all handlers share."""
     function = _run()
-    function.companions += _work(), _release(), _helper(), _spread()
+    function.companions += _work(), _release(), _helper(), _spread(), _launches()
     return function
 
 
@@ -176,26 +182,16 @@ def _run() -> Function:
         data = ffi.field(Pointer.to(results)[words[at]], "Buffer.data")[0]
         prefer_huge_pages(data, words[at + 1] * repeats.get())
 
-    failed = function.variable(0)
-    with function.loop(0, repeats.get()) as repeat:
-        position = function.variable(first_step)
-        with function.loop(0, words[1]), function.when(failed.get().equals(0)):
-            launch = words + position.get()
-            position.set(position.get() + launch[_LENGTH])
-            address = function.call("malloc", [(launch[_VIEWS] + _QUEUE_HEADER) * 8])
-            with function.either(address.equals(0)) as otherwise:
-                failed.set(1)
-                otherwise()
-                queue = Pointer.to(address)
-                queue[_NEXT], queue[_FINISHED], queue[_HOLDERS], queue[_FAILED] = 0, 0, 1, 0
-                queue[_COUNT], queue[_LAUNCH] = launch[_TASKS], launch.address
-                queue[_TABLE] = kernels
-                with function.loop(0, launch[_VIEWS]) as i:
-                    view = launch + _LAUNCH_HEADER + launch[_KERNELS] + i * 3
-                    buffers = (view[0] < arity).select(arguments, results - arity * 8)
-                    data = ffi.field(Pointer.to(buffers)[view[0]], "Buffer.data")[0]
-                    queue[i + _QUEUE_HEADER] = data + view[1] + view[2] * repeat
-                failed.set(_finish(function, frame, queue))
+    count = arity + ffi.field(frame, "CallFrame.rets.size")[0]
+    buffers = function.call("malloc", [count * 8])
+    failed = function.variable(buffers.equals(0).resize(I64))
+    with function.when(buffers.differs(0)), function.loop(0, count) as i:
+        listed = (i < arity).select(arguments, results - arity * 8)
+        Pointer.to(buffers)[i] = ffi.field(Pointer.to(listed)[i], "Buffer.data")[0]
+    with function.loop(0, repeats.get()) as repeat, function.when(failed.get().equals(0)):
+        first = (words + first_step).address
+        failed.set(function.call("launches", [frame, kernels, first, words[1], buffers, repeat]))
+    function.call("free", [buffers])
 
     with function.when(failed.get().differs(0)):
         message = stack(function, np.dtype("uint8"), len(_MESSAGE))
@@ -205,9 +201,48 @@ def _run() -> Function:
     return function
 
 
+def _launches() -> Function:
+    """`launches(frame, table, first, count, buffers, repeat)` runs them, and says if one failed.
+
+    With a `frame` of 0, the caller does all their tasks itself.
+    """
+    function = Function("launches", 6)
+    frame, kernels, first, count, buffers, repeat = function.args
+    position, itself = function.variable(0), f"ptrtoint i64 ({', '.join(['i64'] * 6)})* @launches"
+    with function.loop(0, count):
+        launch = Pointer.to(first) + position.get()
+        position.set(position.get() + launch[_LENGTH])
+        address = function.call("malloc", [(launch[_VIEWS] + _QUEUE_HEADER) * 8])
+        with function.when(address.equals(0)):
+            function.leave(1)
+        queue = Pointer.to(address)
+        queue[_NEXT], queue[_FINISHED], queue[_HOLDERS], queue[_FAILED] = 0, 0, 1, 0
+        queue[_COUNT], queue[_LAUNCH] = launch[_TASKS], launch.address
+        queue[_TABLE], queue[_FRAME] = kernels, frame
+        queue[_LAUNCHES] = function.emit(f"{itself} to i64", I64)
+        with function.loop(0, launch[_VIEWS]) as i:
+            view = launch + _LAUNCH_HEADER + launch[_KERNELS] + i * 3
+            queue[i + _QUEUE_HEADER] = Pointer.to(buffers)[view[0]] + view[1] + view[2] * repeat
+        with function.when(_finish(function, frame, queue).differs(0)):
+            function.leave(1)
+    return function
+
+
+def run_nested(
+    addresses: Value, first: Pointer, count: Value, buffers: Value, alone: Value
+) -> Value:
+    """From the kernel that was given `addresses`, run launches of its own. True if one failed.
+
+    If it works `alone`, it asks no other thread for help.
+    """
+    queue = Pointer.to(addresses - 8 * _QUEUE_HEADER)
+    arguments = alone.select(0, queue[_FRAME]), queue[_TABLE], first.address, count, buffers, 0
+    return addresses.function.call_address(queue[_LAUNCHES], arguments).differs(0)
+
+
 def _finish(function: Function, frame: Value, queue: Pointer) -> Value:
     """Work on the queue until no task is left, then wait only for those that others have begun."""
-    with function.when(queue[_COUNT] > 1):
+    with function.when((queue[_COUNT] > 1) & frame.differs(0)):
         function.call("spread", [frame, queue.address])
     function.call("work", [queue.address])
     with function.repeat(lambda: (queue + _FINISHED).acquire() < queue[_COUNT]):
