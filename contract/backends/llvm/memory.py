@@ -81,6 +81,10 @@ class Pointer:
         self.function.declarations[name] = f"declare void @{name}(i8*, i32, i32, i32)"
         self.function.line(f"call void @{name}(i8* {self.name}, i32 {for_writing:d}, i32 3, i32 1)")
 
+    def vectors_per_line(self, lanes: int) -> int:
+        """How many vectors that lie side by side share one prefetch."""
+        return max(1, CACHE_LINE // (lanes * self.dtype.itemsize))
+
     def fetch_add(self, amount: int) -> Value:
         """Add to an int64 atomically, and return what it was."""
         target = self._typed(I64, 1)

@@ -177,7 +177,7 @@ def build(reducer: TracedReducer, lanes: int) -> Function:
                         term = starts[i] + terms[i][k]
                         loaded[i] = pattern[i].load([term + offset for offset in at[i]])
                         with function.when(ahead[i].differs(0)):
-                            for offset in at[i][::2]:
+                            for offset in at[i][:: term.vectors_per_line(lanes)]:
                                 (term + (offset + ahead[i])).prefetch()
                     arithmetic.absorb_each(
                         (state, arithmetic.given({i: loaded[i][u] for i in absorbed}), first + k)

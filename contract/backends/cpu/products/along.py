@@ -101,7 +101,7 @@ def build(reducer: TracedReducer, lanes: int) -> Function:
                 at = [k + u * lanes for u in range(len(targets))]
                 loaded = {i: pattern[i].load([rows[i] + x * strides[i] for x in at]) for i in rows}
                 for i, start in rows.items():
-                    for x in at[::2]:
+                    for x in at[:: start.vectors_per_line(lanes)]:
                         (start + (x * strides[i] + ahead[i])).prefetch()
                 arithmetic.absorb_each(
                     (

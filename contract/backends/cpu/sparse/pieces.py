@@ -19,7 +19,7 @@ from contract.backends.cpu.runtime.launch import views
 from contract.backends.cpu.sparse.rows import Rows, at_most, entry_of
 from contract.backends.llvm.arithmetic import Arithmetic, Bindings
 from contract.backends.llvm.builder import I32, I64, Function, Value
-from contract.backends.llvm.memory import CACHE_LINE, Pointer
+from contract.backends.llvm.memory import Pointer
 from contract.ir.edge_fold import Side
 from contract.ir.tracing import TracedReducer, reads
 
@@ -131,8 +131,7 @@ class EdgeKernel:
                 (array + self.rows.place(ahead)).prefetch()
             elif side is Side.COLUMN:
                 row = array + self.others[ahead].resize(I64) * self.width
-                step = max(1, CACHE_LINE // (nest.lanes * row.dtype.itemsize))
-                for offset in offsets[::step]:
+                for offset in offsets[:: row.vectors_per_line(nest.lanes)]:
                     (row + offset).prefetch()
 
     @contextlib.contextmanager
