@@ -25,6 +25,11 @@ _LEAST_SIDE = 16
 class Reach(Selection):
     """A step of the boolean semiring."""
 
+    def absorb(self, state: Parts, inputs: Parts, index: Any) -> Parts:
+        if self.indexed:
+            return super().absorb(state, inputs, index)
+        return (state[0] | self.product(inputs)[0],)
+
     def expand(self, fold: Fold, builder: ProgramBuilder) -> None:
         if self.indexed or not _add_packed(fold, builder, parity=False):
             super().expand(fold, builder)
