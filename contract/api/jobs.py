@@ -22,7 +22,7 @@ from contract.api.intake import Accepted, accept
 from contract.backends.target import Target, current_target
 from contract.execution.operations import Operations
 from contract.execution.step_builder import Operands, Packed
-from contract.execution.sweeps.decode import has_winner, ranks
+from contract.execution.sweeps.decode import only_index, ranks
 from contract.execution.sweeps.sample import has_draws
 from contract.execution.sweeps.traceback import check_labels
 from contract.ir.program import Labels
@@ -103,7 +103,7 @@ def decode_job(schedule: Schedule, runner: Any, operands: Operands, captured: Pa
         return schedule.zeros(shape), _no_indices(schedule, ranks(own) + shape)
     check_labels(own)
     value, indices = runner.decode(operands, captured)
-    found = _per_label(schedule, indices, has_winner(own, value), ranks(own) + shape)
+    found = _per_label(schedule, indices, only_index(own, value), ranks(own) + shape)
     return schedule.result(tuple(value) if ranks(own) else (value,)), found
 
 
@@ -153,7 +153,8 @@ def sample_job(draws: tuple[int, ...]) -> Job:
             operands = _logarithms(operands, algebra.dtypes[-1])
             runner = runner.converted(algebra)
         value, indices = runner.sample(operands, captured, key, draws)
-        return _per_label(schedule, indices, has_draws(value), shape)
+        only = jnp.where(has_draws(value), 0, -1).astype(jnp.int32)
+        return _per_label(schedule, indices, only, shape)
 
     return job
 
@@ -176,15 +177,15 @@ def _logarithms(operands: Operands, dtype: np.dtype) -> Operands:
     return list(map(converted, operands))
 
 
-def _per_label(schedule: Schedule, indices: Any, exists: Any, shape: tuple[int, ...]) -> list[Any]:
-    """Unstack the indices. A label of size 1 has no row, and gets 0 wherever a term `exists`."""
+def _per_label(schedule: Schedule, indices: Any, only: Any, shape: tuple[int, ...]) -> list[Any]:
+    """Unstack the indices. A label of size 1 has no row, and gets `only`, which is 0 or -1."""
     summed, target = schedule.contraction.decoded, schedule.contraction.target
     if concatenate.is_many(len(summed), target):
         rows = dict(zip(summed, concatenate.split(indices.ravel(), [shape] * len(summed), target)))
     else:  # Flattening would gather indices that are cut across devices.
         rows = dict(zip(summed, indices.reshape(len(summed), *shape)))
-    only = jnp.broadcast_to(jnp.where(exists, 0, -1).astype(jnp.int32), indices.shape[1:])
-    return [rows[k] if k in rows else only.reshape(shape) for k in schedule.equation.decoded]
+    only = jnp.broadcast_to(only, indices.shape[1:]).reshape(shape)
+    return [rows.get(k, only) for k in schedule.equation.decoded]
 
 
 def _no_indices(schedule: Schedule, shape: tuple[int, ...]) -> list[jax.Array]:

@@ -56,10 +56,13 @@ def _own_unit() -> VectorUnit:
     return UNITS["avx2" + suffix if has("avx2") else "sse"]
 
 
+def _target() -> Any:
+    return llvm().Target.from_triple(llvm().get_process_triple())
+
+
 def _new_machine() -> Any:
-    target = llvm().Target.from_triple(llvm().get_process_triple())
     cpu = llvm().get_host_cpu_name()
-    return target.create_target_machine(cpu=cpu, features=_features().flatten(), opt=2, jit=True)
+    return _target().create_target_machine(cpu=cpu, features=_features().flatten(), opt=2, jit=True)
 
 
 @functools.cache
@@ -102,7 +105,8 @@ def link(code: bytes, entry: str, symbols: Mapping[str, int]) -> int:
         for name, address in symbols.items():
             llvm().add_symbol(name, address)
         empty = llvm().parse_assembly("")
-        engine = llvm().create_mcjit_compiler(empty, _new_machine())
+        # A machine for this very CPU would take ten times as long to make, and links no better.
+        engine = llvm().create_mcjit_compiler(empty, _target().create_target_machine(jit=True))
         engine.remove_module(empty)  # Otherwise the engine would set up a code generator for it.
         engine.add_object_file(llvm().ObjectFileRef.from_data(code))
         engine.finalize_object()

@@ -29,8 +29,10 @@ from contract.ir.reducers.choice import reducer_for
 from contract.ir.reducers.mapped import MappedSelection
 from contract.ir.reducers.ranked import IndexedTopK, Ranked
 from contract.ir.reducers.selection import INDEX, Selection
+from contract.ir.reducers.tangents import Formula
 from contract.ir.reindexing import Terms
 from contract.primitives.concatenate import is_many
+from contract.primitives.program import run_fold
 from semiring.elements import Parts
 from semiring.ranked import TopK
 
@@ -41,9 +43,20 @@ def ranks(contraction: Contraction) -> tuple[int, ...]:
     return (len(algebra.dtypes),) if isinstance(algebra.rules, TopK) else ()
 
 
-def has_winner(contraction: Contraction, value: Any) -> Any:
-    """True where a decoded value is neither zero nor NaN."""
-    return (value == value) & (value != contraction.algebra.zero[0])
+def only_index(contraction: Contraction, value: Any) -> jax.Array:
+    """The winner's index along a label of size 1: 0, or -1 where the value is zero or NaN."""
+    zero = contraction.algebra.zero[0]
+    if not is_many(len(contraction.steps), contraction.target):
+        return _only_index(zero, value)
+    # All else in a network is a kernel, and XLA would take 20 ms to compile this one operation.
+    reducer = Formula(_only_index, (zero.dtype, value.dtype), INDEX)
+    labels = tuple(range(value.ndim))
+    inputs = [(zero, ()), (value, labels)]
+    return run_fold(reducer, inputs, labels, (), contraction.target.for_long_programs)[0]
+
+
+def _only_index(zero: Any, value: Any) -> jax.Array:
+    return jnp.where((value == value) & (value != zero), INDEX.type(0), INDEX.type(-1))
 
 
 def decode(
@@ -55,7 +68,7 @@ def decode(
     """
     if beam.is_quicker(contraction):
         value, found = beam.best_terms(contraction, operands)
-        return value, jnp.where(has_winner(contraction, value), found, -1)
+        return value, jnp.where(_only_index(contraction.algebra.zero[0], value) < 0, -1, found)
     walked = _with_ranks(contraction) if ranks(contraction) else contraction
     traceback, last = Traceback(walked), len(contraction.steps) - 1
     earlier = [i for i in traceback.positions if i != last]
@@ -63,9 +76,9 @@ def decode(
     if len(walked.decoded) == 1 and final is not None and not earlier:
         return value, final[None]  # The last step's winners are the answer.
 
-    labels, exists = contraction.decoded, has_winner(contraction, value)
+    labels, only = contraction.decoded, only_index(contraction, value)
     walk = Walk(traceback, tuple(starts), labels)
-    arrays = [x if x is None else x.ravel() for x in (exists, flat, final)]
+    arrays = [x if x is None else x.ravel() for x in (only, flat, final)]
     if is_many(len(earlier), contraction.target):
         (found,) = walk(*(x[None] for x in arrays if x is not None))
     else:

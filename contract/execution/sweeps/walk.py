@@ -24,8 +24,8 @@ from semiring.replay import vary_alike
 class Walk(ItemwiseRoutine):
     """A long walk is a kernel on CPU, since XLA takes a fifth of a second to compile its loop.
 
-    It takes whether each walker has a winner, the winners of the steps before the last in one
-    array, and the last step's winners if that is on the way.
+    It takes -1 for each walker that has no winner and else 0, the winners of the steps before the
+    last in one array, and the last step's winners if that is on the way.
     """
 
     traceback: Traceback
@@ -43,8 +43,8 @@ class Walk(ItemwiseRoutine):
         return [Buffer((items, len(self.labels), walkers), INDEX)]
 
     def plain(self, *arrays: Any) -> list[Any]:
-        (exists, flat, *final), traceback = arrays, self.traceback
-        known = [jnp.arange(len(exists), dtype=INDEX)]
+        (only, flat, *final), traceback = arrays, self.traceback
+        known = [jnp.arange(len(only), dtype=INDEX)]
         known += [jnp.maximum(x, 0) for x in final if x is not None]
         choices = jnp.pad(jnp.stack(known), ((0, len(self.starts)), (0, 0)))
 
@@ -57,8 +57,8 @@ class Walk(ItemwiseRoutine):
             rows = np.arange(len(known), len(choices), dtype=INDEX)
             table = traceback.table([traceback.contraction.strides(x.kept) for x in self._earlier])
             steps = rows, np.array(self.starts, INDEX), table
-            choices, _ = lax.scan(back, vary_alike([choices, exists])[0], steps)
-        return [jnp.where(exists, traceback.assignment(choices, self.labels), -1)]
+            choices, _ = lax.scan(back, vary_alike([choices, only])[0], steps)
+        return [jnp.where(only < 0, -1, traceback.assignment(choices, self.labels))]
 
     def cpu_call(self, shapes: Shapes) -> Call | None:
         own = self.traceback.contraction

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from contract.backends.cpu.runtime.batches import call_of, items_per_task
 from contract.backends.cpu.runtime.launch import Call, Launch, Recipe, views
-from contract.backends.llvm.builder import BOOL, I32, I64, Function, Value
+from contract.backends.llvm.builder import I32, I64, Function, Value
 from contract.backends.llvm.memory import Pointer
 from contract.ir.program import Buffer, Labels
 
@@ -41,9 +41,9 @@ def call(
 ) -> Call:
     """The call that gives each walker's index of the `wanted` labels, or -1 if it has no winner.
 
-    Its arguments have an axis of items: whether each walker has a winner, the earlier steps'
-    winners, and perhaps the last step's. `first` has the digits of a walker's number, and those of
-    its winner in the last step if that is given.
+    Its arguments have an axis of items: -1 for each walker with no winner and else 0, the earlier
+    steps' winners, and perhaps the last step's. `first` has the digits of a walker's number, and
+    those of its winner in the last step if that is given.
     """
     (items, walkers), (_, winners), *final = shapes
     share = items_per_task(items * walkers, items * walkers * len(stops) * _DIGIT_TERMS)
@@ -62,8 +62,8 @@ def call(
 def build(has_final: bool) -> Function:
     function = Function("kernel", 3)
     addresses, words, task = function.args[0], Pointer.to(function.args[1]), function.args[2]
-    (exists, winners, *final), (found, scratch) = views(
-        addresses, (BOOL, I32, *[I32] * has_final), (I32, I32)
+    (only, winners, *final), (found, scratch) = views(
+        addresses, (I32, I32, *[I32] * has_final), (I32, I32)
     )
     total, share, walkers, length, labels, stops, wanted = (words[i] for i in range(7))
     indices, position = scratch + task * labels, function.variable(0)
@@ -90,6 +90,6 @@ def build(has_final: bool) -> Function:
                 offset.set(offset.get() + indices[word()].resize(I64) * word())
             take_digits(winners[offset.get()])
         with function.loop(0, wanted) as i:
-            index = exists[at].select(indices[words[i + 7]], -1)
+            index = only[at].equals(0).select(indices[words[i + 7]], -1)
             found[(item * wanted + i) * walkers + walker] = index
     return function
