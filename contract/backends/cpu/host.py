@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from contract.backends.cpu import elf
+from contract.backends.cpu.identity import identity
 from contract.backends.llvm.compiler import emit_object, llvm, optimised
 from contract.backends.locking import lock
 from contract.backends.target import UNITS, Target, VectorUnit
@@ -33,46 +35,28 @@ def from_libc(*names: str) -> dict[str, int]:
     return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names}
 
 
-@functools.cache
-def _features() -> Any:
-    try:
-        return llvm().get_host_cpu_features()
-    except RuntimeError:  # Where LLVM cannot ask for them, the CPU's name implies them.
-        return llvm().FeatureMap()
-
-
 def unit_for(target: Target) -> VectorUnit:
     return target.unit or _own_unit()
 
 
 @functools.cache
 def _own_unit() -> VectorUnit:
-    has = _features().get
+    has = identity().has
     suffix = "-fma" if has("sse4a") and has("fma") else ""  # Only AMD has sse4a.
     if has("avx512bw"):
         return UNITS["avx512" + suffix]
-    if llvm().get_process_triple().startswith(("aarch64", "arm64")):
+    if identity().triple.startswith(("aarch64", "arm64")):
         return UNITS["neon"]
     return UNITS["avx2" + suffix if has("avx2") else "sse"]
 
 
 def _target() -> Any:
-    return llvm().Target.from_triple(llvm().get_process_triple())
+    return llvm().Target.from_triple(identity().triple)
 
 
 def _new_machine() -> Any:
-    cpu = llvm().get_host_cpu_name()
-    return _target().create_target_machine(cpu=cpu, features=_features().flatten(), opt=2, jit=True)
-
-
-@functools.cache
-def description() -> str:
-    """All that machine code depends on, beside its module and the source of the compiler."""
-    import llvmlite
-
-    binding = llvm()
-    cpu = binding.get_process_triple(), binding.get_host_cpu_name(), _features().flatten()
-    return repr((llvmlite.__version__, binding.llvm_version_info, *cpu))
+    _, _, cpu, features = identity()
+    return _target().create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 
 def machine_code(texts: Sequence[str]) -> list[bytes]:
@@ -99,8 +83,10 @@ def _prepared(text: str) -> tuple[Any, Any]:
 def link(code: bytes, entry: str, symbols: Mapping[str, int]) -> int:
     """Load an object file, which may refer to `symbols`, and return the address of `entry`.
 
-    Each has an engine of its own, which does nothing but link, and keeps their names apart.
+    Where LLVM must do it, each file has an engine of its own, which keeps their names apart.
     """
+    if own := elf.link(code, entry, symbols):
+        return own
     with lock:
         for name, address in symbols.items():
             llvm().add_symbol(name, address)

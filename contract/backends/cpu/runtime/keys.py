@@ -19,7 +19,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from contract.backends.cpu import host
+from contract.backends.cpu import disk, host
+from contract.backends.cpu.identity import identity
 from contract.backends.cpu.runtime.launch import Recipe
 from contract.backends.llvm import compiler
 from semiring.expression import Node
@@ -46,11 +47,12 @@ def _of_files(paths: Iterable[str]) -> str | None:
     return digest(*hashes) if hashes else None
 
 
-# The source is read at import, since an upgrade may replace it under a running process.
+# The source is read at import, since an upgrade may replace it under a running process. If the
+# cache is turned on only later, it keeps machine code alone.
 _IMPORTED = time.time() - _IMPORT_SECONDS
 _FILES = sorted(
     os.path.join(folder, name)
-    for package in _PACKAGES
+    for package in (_PACKAGES if disk.location() else ())
     for folder, _, names in os.walk(sys.modules[package].__path__[0], followlinks=True)
     for name in names
     if name.endswith(".py")
@@ -69,17 +71,19 @@ def source_is_unchanged() -> bool:
 
 def of_machine_code(text_digest: str) -> str | None:
     """The key of a module's machine code. Its text has all the arithmetic, and no address."""
-    return _COMPILER and digest("machine code", _COMPILER, host.description(), text_digest)
+    return _COMPILER and digest("machine code", _COMPILER, *identity(), text_digest)
 
 
 def of_text(recipe: Recipe) -> str | None:
     """The key of a kernel's text, or None if the recipe means nothing to another process."""
+    if _SOURCE is None:
+        return None
     try:
         spelling = repr(_spelled(recipe))
     except _NotPlainError:
         return None
     libraries = repr((sys.version, np.__version__, jax.__version__, jax.enable_x64.value))
-    return _SOURCE and digest("text", _SOURCE, libraries, host.description(), spelling)
+    return digest("text", _SOURCE, libraries, *identity(), spelling)
 
 
 class _NotPlainError(Exception):

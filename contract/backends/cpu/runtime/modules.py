@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from contract.backends.cpu import host
-from contract.backends.cpu.runtime import disk, keys
+from contract.backends.cpu import disk, host
+from contract.backends.cpu.runtime import keys
 from contract.backends.cpu.runtime.launch import Recipe
 from contract.backends.llvm.builder import Function, module_text
 from contract.backends.locking import lock
