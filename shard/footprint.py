@@ -34,8 +34,8 @@ def of_padding(layout: MeshLayout) -> int:
 def of_result(layout: MeshLayout) -> int:
     output = layout.contraction.output
     entries = _stored_entries(layout, output, layout.local.shape(output))
-    pieces = 1 if layout.scattered is None else layout.devices(layout.reduced)
-    return entries // pieces * layout.algebra.itemsize
+    blocks = 1 if layout.scattered is None else layout.devices(layout.reduced)
+    return entries // blocks * layout.algebra.itemsize
 
 
 def of_collective(layout: MeshLayout) -> int:

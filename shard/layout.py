@@ -109,8 +109,8 @@ class MeshLayout:
         """The result's axis to reduce-scatter along. It must divide evenly, as JAX requires."""
         if self.scatter is None or not self.reduced:
             return None
-        pieces = self.count(self.scatter) * self.devices(self.reduced)
-        if self.contraction.sizes[self.scatter] % pieces:
+        blocks = self.count(self.scatter) * self.devices(self.reduced)
+        if self.contraction.sizes[self.scatter] % blocks:
             return None
         return self.contraction.output.index(self.scatter)
 

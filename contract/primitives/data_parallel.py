@@ -1,8 +1,8 @@
 """Lets XLA keep a batch cut across devices, where a custom call would gather it.
 
 XLA cuts a custom call only along leading axes that all its buffers share. So the batch is
-split into as many pieces as there are devices, and the buffers that lack it are broadcast along
-the pieces. A device that holds one piece then holds one copy.
+split into as many *portions* as there are devices, and the buffers that lack it are broadcast along
+the portions. A device that holds one portion then holds one copy.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from contract.ir.program import Buffer, Fold, Program, View, row_major
 from contract.ir.reducers.tangents import Addition
 from semiring.elements import Parts
 
-_repeat_p = Primitive("semiring_call_in_pieces")
+_repeat_p = Primitive("semiring_call_in_portions")
 _repeat_p.multiple_results = True
 _repeat_p.def_abstract_eval(
     lambda first, *_, ffi_target, words, results: [
@@ -65,16 +65,16 @@ def _count_free(mesh: Any, manual_axes: Any) -> int:
     return math.prod(n for name, n in mesh.shape.items() if name not in manual_axes)
 
 
-def call_on_pieces(own: Call, arrays: Sequence[Any]) -> list[Any]:
-    """The results of the call of one piece, on arrays that have a leading axis of pieces."""
+def call_on_portions(own: Call, arrays: Sequence[Any]) -> list[Any]:
+    """The results of the call of one portion, on arrays that have a leading axis of portions."""
     words, results = own.words.tobytes(), tuple(own.results)
     return _repeat_p.bind(*arrays, ffi_target=own.ffi_target, words=words, results=results)
 
 
 def split(x: Any, axis: int | None, count: int) -> Any:
-    """`x` with a leading axis of pieces, each of which has its share of `axis`, or all of `x`.
+    """`x` with a leading axis of portions, each of which has its share of `axis`, or all of `x`.
 
-    An entry of `axis` that several pieces need is repeated.
+    An entry of `axis` that several portions need is repeated.
     """
     if axis is None:
         return jnp.broadcast_to(x, (count, *x.shape))
@@ -96,7 +96,7 @@ def joined(x: Any, axis: int | None, shape: tuple[int, ...]) -> Any:
     return x.reshape(_with_axis(shape, axis, shape[axis], copies)).sum(axis + 1, dtype=x.dtype)
 
 
-def map_pieces(
+def map_portions(
     function: Callable[..., Parts], arguments: Sequence[Parts], axes: Sequence[int | None]
 ) -> Parts:
     """`function(*arguments)`, which XLA can leave cut along a batch that is not the first axis.
@@ -107,11 +107,11 @@ def map_pieces(
     count = math.gcd(model[0].shape[axis], devices_of(jax.tree.leaves(arguments)))
     if count == 1:
         return function(*arguments)
-    pieces = (
+    portions = (
         parts if own is None else tuple(split(x, own, count) for x in parts)
         for parts, own in zip(arguments, axes)
     )
-    found = jax.vmap(function, [None if own is None else 0 for own in axes])(*pieces)
+    found = jax.vmap(function, [None if own is None else 0 for own in axes])(*portions)
     return tuple(joined(x, axis, model[0].shape) for x in found)
 
 
@@ -119,8 +119,8 @@ def _with_axis(shape: tuple[int, ...], axis: int, *sizes: int) -> tuple[int, ...
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def pieces(program: Program, devices: int) -> int:
-    """Into how many pieces to split the program's parallel label: 1 to leave it whole."""
+def portions(program: Program, devices: int) -> int:
+    """Into how many portions to split the program's parallel label: 1 to leave it whole."""
     label = program.parallel
     if label is None or devices == 1:
         return 1
@@ -129,7 +129,7 @@ def pieces(program: Program, devices: int) -> int:
 
 
 def _partial_sums(program: Program) -> set[int] | None:
-    """The buffers of which each piece holds a share of the sum, as it does of a weight's gradient.
+    """The buffers of which each portion holds a share of the sum, as of a weight's gradient.
 
     It is None unless only linear folds make and read those, so that they can be added up last.
     """
@@ -155,34 +155,34 @@ def _partial_sums(program: Program) -> set[int] | None:
 
 
 def run(program: Program, target: Target, arrays: Sequence[Any], count: int) -> list[Any]:
-    """The program's results, from kernels that run on `count` pieces."""
-    return _in_pieces(
+    """The program's results, from kernels that run on `count` portions."""
+    return _in_portions(
         program,
         arrays,
         count,
-        lambda piece, xs: call_on_pieces(call.for_program(piece, target), xs),
+        lambda portion, xs: call_on_portions(call.for_program(portion, target), xs),
     )
 
 
 def run_plain(program: Program, arrays: Sequence[Any], devices: int) -> list[Any]:
     """The plain lowering. XLA can cut that by itself, but for its loop over a summed batch."""
-    count = pieces(program, devices)
+    count = portions(program, devices)
     if count == 1 or not _partial_sums(program):
         return folds.run_plain(program.expanded(), arrays)
 
-    def together(piece: Program, own: list[Any]) -> list[Any]:
-        return folds.run_plain(piece.batched([True] * len(own), count)[0].expanded(), own)
+    def together(portion: Program, own: list[Any]) -> list[Any]:
+        return folds.run_plain(portion.batched([True] * len(own), count)[0].expanded(), own)
 
-    return _in_pieces(program, arrays, count, together)
+    return _in_portions(program, arrays, count, together)
 
 
-def _in_pieces(
+def _in_portions(
     program: Program,
     arrays: Sequence[Any],
     count: int,
-    on_pieces: Callable[[Program, list[Any]], list[Any]],
+    on_portions: Callable[[Program, list[Any]], list[Any]],
 ) -> list[Any]:
-    """`on_pieces` runs the program of one piece on arrays with a leading axis of pieces."""
+    """`on_portions` runs the program of one portion on arrays with a leading axis of portions."""
     label, axes = program.parallel, _axes(program)
     assert label is not None
     size = program.sizes[label] // count
@@ -196,7 +196,7 @@ def _in_pieces(
         own = view.stride_of[label]
         return view._replace(strides=tuple(s // count if s > own else s for s in view.strides))
 
-    piece = replace(
+    portion = replace(
         program,
         folds=tuple(
             Fold(reducer, tuple(map(narrowed, inputs)), tuple(map(narrowed, outputs)), summed)
@@ -216,7 +216,7 @@ def _in_pieces(
             return joined(x, axes.get(buffer), program.buffers[buffer].shape)
         return x[0]
 
-    return list(map(join, program.results, on_pieces(piece, own)))
+    return list(map(join, program.results, on_portions(portion, own)))
 
 
 def _axes(program: Program) -> dict[int, int]:

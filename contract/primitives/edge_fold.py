@@ -25,7 +25,13 @@ from contract.ir.reducers.logsum import LogSum
 from contract.ir.reducers.selection import INDEX, Selection, Winning
 from contract.ir.reducers.tangents import JointSum, TangentSum
 from contract.operands.adjacency import Adjacency, Pattern
-from contract.primitives.routine import ItemwiseRoutine, LinearRoutine, Pieces, Shapes, count_items
+from contract.primitives.routine import (
+    ItemwiseRoutine,
+    LinearRoutine,
+    Portions,
+    Shapes,
+    count_items,
+)
 
 _INDICES = 2 * len(Adjacency._fields)
 
@@ -69,19 +75,19 @@ class _OverEdges(ItemwiseRoutine, LinearRoutine):
         used = [*groups, *range(_INDICES, len(shapes))]
         return edge_fold_call(fold, shapes, used, self.results(shapes), self.target)
 
-    def pieces(self, shapes: Shapes, devices: int) -> Pieces:
+    def portions(self, shapes: Shapes, devices: int) -> Portions:
         """A matrix that the whole batch shares has that batch among the columns that it meets."""
-        if (by_items := super().pieces(shapes, devices)).number > 1:
+        if (by_items := super().portions(shapes, devices)).number > 1:
             return by_items
         fold, number = self.fold, math.gcd(self.fold.width, devices)
         if Side.EDGE in fold.outputs and not isinstance(fold.reducer, JointSum):
-            return by_items  # The pieces of a result that is not cut are added as plain numbers.
+            return by_items  # The portions of a result that is not cut are added as plain numbers.
         inputs, outputs = (
             [2 if side in (Side.ROW, Side.COLUMN) else None for side in sides]
             for sides in (fold.inputs, fold.outputs)
         )
-        piece = replace(self, fold=fold._replace(width=fold.width // number))
-        return Pieces(number, piece, [None] * _INDICES + inputs, outputs)
+        portion = replace(self, fold=fold._replace(width=fold.width // number))
+        return Portions(number, portion, [None] * _INDICES + inputs, outputs)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         reducer, inputs, (side, *_), *_ = self.fold

@@ -245,9 +245,9 @@ def lower_cpu(ctx: Any, *operands: Any, program: Program, target: Target) -> Any
             return _lower_plain(ctx, *operands, program=program, target=target)
         staged = program.expanded()
         return lower_function(ctx, lambda *xs: run_plain(staged, xs, pairs=True), operands)
-    if (pieces := data_parallel.pieces(program, devices)) > 1:
+    if (portions := data_parallel.portions(program, devices)) > 1:
         return lower_function(
-            ctx, lambda *xs: data_parallel.run(program, target, xs, pieces), operands
+            ctx, lambda *xs: data_parallel.run(program, target, xs, portions), operands
         )
     return call.lower(ctx, operands, call.for_program(program, target))[: len(program.results)]
 

@@ -30,12 +30,12 @@ routine_p = rules.define(
 )
 
 
-class Pieces(NamedTuple):
-    """A routine's batch as `number` equal pieces, which XLA may leave on different devices."""
+class Portions(NamedTuple):
+    """A routine's batch as `number` equal portions, which XLA may leave on different devices."""
 
     number: int
     routine: Routine
-    """The routine of one piece."""
+    """The routine of one portion."""
     arguments: Sequence[int | None]
     results: Sequence[int | None]
     """The axis that is cut in each array. With none, an argument is shared, and a result summed."""
@@ -71,11 +71,11 @@ class Routine(abc.ABC):
         """The results, from the arguments and what the custom call wrote."""
         return outputs
 
-    def pieces(self, shapes: Shapes, devices: int) -> Pieces:
-        """How to divide the work among so many devices. By default each piece has some items."""
+    def portions(self, shapes: Shapes, devices: int) -> Portions:
+        """How to divide the work among so many devices. By default each portion has some items."""
         arguments = [0 if shape[0] > 1 else None for shape in shapes]
         results = [0 if x.shape[0] > 1 else None for x in self.results(shapes)]
-        return Pieces(math.gcd(count_items(shapes), devices), self, arguments, results)
+        return Portions(math.gcd(count_items(shapes), devices), self, arguments, results)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         """The results and their tangents."""
@@ -167,9 +167,9 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, routine: LinearRoutine) 
 def _lower(ctx: Any, *operands: Any, routine: Routine, on_cpu: bool = False) -> Any:
     has_kernels = on_cpu and not ctx.module_context.lowering_parameters.for_export
     shapes, devices = [aval.shape for aval in ctx.avals_in], data_parallel.free_devices(ctx)
-    if devices > 1 and (pieces := routine.pieces(shapes, devices)).number > 1:
-        in_pieces = functools.partial(_in_pieces, routine, pieces, has_kernels)
-        return rules.lower_function(ctx, in_pieces, operands)
+    if devices > 1 and (portions := routine.portions(shapes, devices)).number > 1:
+        in_portions = functools.partial(_in_portions, routine, portions, has_kernels)
+        return rules.lower_function(ctx, in_portions, operands)
     if (own := routine.cpu_call(shapes) if has_kernels else None) is None:
         return rules.lower_function(ctx, routine.plain_batch, operands)
 
@@ -181,14 +181,16 @@ def _lower(ctx: Any, *operands: Any, routine: Routine, on_cpu: bool = False) -> 
     return rules.lower_function(both, merged, [*operands, *call.lower(ctx, operands, own)])
 
 
-def _in_pieces(routine: Routine, pieces: Pieces, has_kernels: bool, *arrays: Any) -> list[Any]:
+def _in_portions(
+    routine: Routine, portions: Portions, has_kernels: bool, *arrays: Any
+) -> list[Any]:
     """The results, in a form that gathers nothing if the batch is cut across devices."""
-    number, piece, axes, result_axes = pieces
+    number, portion, axes, result_axes = portions
     split = [data_parallel.split(x, axis, number) for x, axis in zip(arrays, axes)]
-    if has_kernels and (own := piece.cpu_call([x.shape[1:] for x in split])):
-        found = jax.vmap(piece.merged)(split, data_parallel.call_on_pieces(own, split))
+    if has_kernels and (own := portion.cpu_call([x.shape[1:] for x in split])):
+        found = jax.vmap(portion.merged)(split, data_parallel.call_on_portions(own, split))
     elif routine.loops_over_batch:
-        mapped = jax.vmap(piece.plain_batch, [None if axis is None else 0 for axis in axes])
+        mapped = jax.vmap(portion.plain_batch, [None if axis is None else 0 for axis in axes])
         found = mapped(*(x if axis is None else y for x, y, axis in zip(arrays, split, axes)))
     else:
         return routine.plain_batch(*arrays)

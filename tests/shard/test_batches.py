@@ -175,7 +175,7 @@ def test_nor_does_a_tempered_semiring():
 @slow
 @pytest.mark.parametrize("axes", ["x", ("y", "x")])
 def test_a_mapped_batch_on_some_axes_of_a_mesh(axes):
-    """Each graph is shared by a run of sources, which several pieces divide."""
+    """Each graph is shared by a run of sources, which several portions divide."""
 
     def mapped(ring, x, w):
         def one(x):

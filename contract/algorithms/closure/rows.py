@@ -143,6 +143,6 @@ def by_edges(
         start = tuple(jnp.where(is_source, *pair) for pair in zip(algebra.one, algebra.zero))
         axes = (1, 1) if len(x[0]) > 1 else (None, 2)
         rows = functools.partial(graph.rows, operations)
-        found = data_parallel.map_pieces(rows, (tuple(part.T for part in weights), start), axes)
+        found = data_parallel.map_portions(rows, (tuple(part.T for part in weights), start), axes)
         found = tuple(jnp.moveaxis(part, 0, -1) for part in found)
     return spoilt_along_edges(algebra, found, x, graph.by_row, chosen, flags, routine.target)

@@ -30,10 +30,10 @@ def _transposed(vectors: Sequence[Value]) -> list[Value]:
     return result
 
 
-def _joined(pieces: Sequence[Value]) -> Value:
-    while len(pieces) > 1:
-        pieces = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(pieces[::2], pieces[1::2])]
-    return pieces[0]
+def _joined(parts: Sequence[Value]) -> Value:
+    while len(parts) > 1:
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2])]
+    return parts[0]
 
 
 @functools.cache
@@ -57,8 +57,8 @@ def packing(itemsize: int, lanes: int, stride: int) -> Function:
     begin = ((least + first) * -1).max(0).round_up(side).min(count)
     end = ((size - most - first) & -side).min(count).max(begin)
     with function.loop(begin, end, side) as t:
-        pieces = [(row + t).load(side) for row in rows]
-        for k, vector in enumerate(_transposed([_joined(pieces[k::side]) for k in range(side)])):
+        parts = [(row + t).load(side) for row in rows]
+        for k, vector in enumerate(_transposed([_joined(parts[k::side]) for k in range(side)])):
             (target + t * stride + k * stride).store(vector)
     for edge in (0, begin), (end, count):
         with function.loop(*edge) as t, function.loop(0, lanes) as lane:
