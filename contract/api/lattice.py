@@ -81,7 +81,7 @@ def lattice(
     """
     ring = get(semiring)
     with error_prefix(_CALL):
-        own, weights = parsed(moves, start, final)
+        own, weights = parsed(moves, start, final, ring)
         static = own, radius_of(band), bool(return_path)
     if lengths is None:  # Lengths are checked by their values, which the fast path would hide.
         return fast_call(_checked, (*static, None), ring)(*weights)
@@ -138,7 +138,13 @@ def _lattice(request: _Request, signature: Signature, *arguments: Any) -> Any:
             ]
             numbers = numbers_for(algebra, is_tempered)
             problem = Problem(
-                numbers, target, walks, grid, bounds, weights, lambda: list(map(presence, offsets))
+                numbers,
+                target,
+                walks.within(grid.rows, grid.columns),
+                grid,
+                bounds,
+                weights,
+                lambda: list(map(presence, offsets)),
             )
             parts, paths = problem.solve(captured, bool(path_columns))
         else:

@@ -14,9 +14,12 @@ import numpy as np
 
 from contract.algorithms.lattice.bands import Band
 from contract.api.lengths import accept_lengths
+from contract.api.structured import taken_apart
 from contract.ir.lattice.walks import Link, Walks
 from contract.operands.banded import Banded
 from contract.operands.base import Structured, as_integers
+from contract.operands.sparse import is_sparse
+from semiring.definition import Semiring
 
 Shape = tuple[int, ...]
 Offsets = tuple[int, ...] | None
@@ -51,7 +54,7 @@ class Moves(NamedTuple):
             raise
 
 
-def parsed(moves: Any, start: Any, final: Any) -> tuple[Moves, list[Any]]:
+def parsed(moves: Any, start: Any, final: Any, ring: Semiring) -> tuple[Moves, list[Any]]:
     """The moves and ends, and what their distinct weights store."""
     if not isinstance(moves, Mapping) or not moves:
         found = "empty" if isinstance(moves, Mapping) else f"a {type(moves).__name__}"
@@ -72,17 +75,22 @@ def parsed(moves: Any, start: Any, final: Any) -> tuple[Moves, list[Any]]:
     numbers = numbered(moves, "moves"), numbered(start, "start"), numbered(final, "final")
     _, given, names = zip(*weights.values())
     offsets = tuple(map(_offsets, given, names))
-    operands = [x if own is None else x.stored for x, own in zip(given, offsets)]
-    return Moves(*_walks(*numbers, len(weights)), offsets, names), operands
+    own = Moves(*_walks(*numbers, len(weights)), offsets, names)
+    if offsets.count(None) == len(offsets):
+        return own, list(given)
+    with own.named_in_errors():
+        return own, taken_apart(given, ring)[0]
 
 
 def _offsets(weight: Any, name: str) -> Offsets:
-    if not isinstance(weight, Structured):
+    if isinstance(weight, tuple):  # The parts of an element must have one structure.
+        weight = next((part for part in weight if isinstance(part, Structured)), None)
+    if not isinstance(weight, Structured) and not is_sparse(weight):
         return None
     if not isinstance(weight, Banded):
         raise TypeError(
-            f"{name} is a {type(weight).__name__}, but a weight is dense or banded. Call "
-            ".todense(fill), with the semiring's zero as fill."
+            f"{name} is a {type(weight).__name__}, but a weight is dense or banded. Make it "
+            "dense, with the semiring's zero for its absent entries."
         )
     return weight.offsets
 

@@ -39,5 +39,6 @@ def accept_lengths(
 
 def clipped(lengths: Any, batch: tuple[int, ...], most: int) -> jax.Array:
     """Each item's length, from 0 to `most`."""
-    given = jnp.asarray(most if lengths is None else lengths, np.int32)
-    return jnp.broadcast_to(jnp.clip(given, 0, most), batch)
+    given = jnp.asarray(most if lengths is None else lengths)
+    wide = given.astype(np.int32) if given.dtype.itemsize < 4 else given  # `most` must fit.
+    return jnp.broadcast_to(jnp.clip(wide, 0, most).astype(np.int32), batch)

@@ -49,9 +49,9 @@ class Sweep(ItemwiseRoutine):
         results, items = self.lattice.results(shapes), count_items(shapes)
         held = entry.scratch_bytes(self.lattice, items, self.target)
         if held is None:
-            kept = passes_of(cell, traces_back, seed).kept
-            cells = items * grid.diagonals * wavefront.front_size(grid)
-            held = cells * sum(x.dtype.itemsize for x in kept)
+            kept = sum(x.dtype.itemsize for x in passes_of(cell, traces_back, seed).kept)
+            rings = wavefront.depth(cell) * sum(dtype.itemsize for dtype in cell.slots)
+            held = items * wavefront.front_size(grid) * (grid.diagonals * kept + rings)
         nbytes = held + sum(x.nbytes for x in results)
         require_room(nbytes, items * grid.rows * grid.width * len(cell.reads))
         return results

@@ -15,13 +15,21 @@ from contract.backends.target import Target
 from contract.ir.lattice.cell import SemiringCell
 from contract.ir.lattice.compensated import Compensated, Expectations
 from contract.ir.lattice.grid import Grid, Lattice
-from contract.ir.lattice.numbers import BareNumbers, Numbers, Poison, WideNumbers, WrappingIntegers
+from contract.ir.lattice.numbers import (
+    BareNumbers,
+    Numbers,
+    Poison,
+    WideNumbers,
+    WrappingIntegers,
+    inexact,
+)
 from contract.ir.lattice.soft import Soft
+from contract.ir.lattice.tuples import Tuples
 from contract.ir.lattice.walks import Walks
 from contract.ir.recurrence import RescalingKind, is_expectation
 from contract.primitives.rules import in_any_item
 from semiring.algebra import Algebra
-from semiring.elements import Parts, either, is_float
+from semiring.elements import Parts, either
 from semiring.recognition import Known
 
 
@@ -36,6 +44,8 @@ def numbers_for(algebra: Algebra, is_tempered: bool) -> Numbers:
         return Expectations(algebra)
     if kind is RescalingKind.SHIFTING and not algebra.captured:
         return (Compensated if algebra.selects and not is_tempered else Soft)(algebra)
+    if algebra.is_tuple and not algebra.rules:
+        return Tuples(algebra)
     return (BareNumbers if algebra.is_lattice else Numbers)(algebra)
 
 
@@ -69,10 +79,10 @@ class Problem:
             value = either(jnp.isfinite(value[0]), value, lax.stop_gradient(value))
         elif algebra.selects:  # A total may overflow to zero only when it is rounded.
             value = either(value[0] != algebra.zero[0], value, lax.stop_gradient(value))
-        if not any(map(is_float, algebra.dtypes)):
+        if not (floats := inexact(algebra.dtypes)):
             return value, paths
         is_nan = lax.cond(is_suspect, self._poisoned, lambda: lax.full_like(value[0], 0, bool))
-        nan = tuple(x.dtype.type(np.nan) if is_float(x.dtype) else x for x in algebra.zero)
+        nan = tuple(x.dtype.type(np.nan) if i in floats else x for i, x in enumerate(algebra.zero))
         return either(is_nan, nan, value), [jnp.where(is_nan[:, None, None], -1, x) for x in paths]
 
     def _best(self, numbers: Numbers, extras: Parts, traces_back: bool) -> tuple[Any, Any]:

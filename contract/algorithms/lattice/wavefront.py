@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from contract.ir.lattice.cell import Place, replaced
+from contract.ir.lattice.cell import Cell, Place, replaced
 from contract.ir.lattice.grid import Grid, Lattice
 from contract.ir.lattice.walks import BEGIN
 from contract.ir.reducers.selection import INDEX
@@ -20,6 +20,11 @@ from semiring.elements import Parts, either
 def front_size(grid: Grid) -> int:
     """The most cells that an anti-diagonal has in the band."""
     return min(grid.rows, grid.columns, (grid.high - grid.low) // 2 + 1)
+
+
+def depth(cell: Cell) -> int:
+    """How many anti-diagonals the scan holds, which is as many as the longest step spans."""
+    return max([read.down + read.right for read in cell.reads], default=1)
 
 
 def results(lattice: Lattice, bounds: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -76,22 +81,22 @@ def _scan(lattice: Lattice, bounds: Any, xs: Any, entries_at: Any) -> tuple[Part
     """The value, the flag for suspects, and each anti-diagonal's choices if a path is wanted.
 
     `xs` has the times. It has the inputs' entries too, unless `entries_at` gives those of a time.
+    Each slot has a ring of the last anti-diagonals, so a long step takes no more code than a short.
     """
     cell, grid, size = lattice.cell, lattice.grid, front_size(lattice.grid)
-    rows, columns, _, high = bounds
-    depth = max([read.down + read.right for read in cell.reads], default=1)
+    (rows, columns, _, high), held = bounds, depth(cell)
 
     def advance(carry: Any, x: Any) -> Any:
-        fronts, value, is_suspect = carry
+        rings, value, is_suspect = carry
         t, entries = (x, entries_at(x)) if entries_at else x
         i, j = _cells(grid, t)
         sources = []
         for down, right, slot in cell.reads:
-            shift = _top(grid, t) - down - _top(grid, t - down - right)
-            padded = jnp.pad(
-                fronts[down + right - 1][slot], depth, constant_values=cell.blank[slot]
-            )
-            sources.append(lax.dynamic_slice(padded, (shift + depth,), (size,)))
+            age = down + right
+            shift = _top(grid, t) - down - _top(grid, t - age)
+            front = lax.dynamic_index_in_dim(rings[slot], (t - age) % held, keepdims=False)
+            padded = jnp.pad(front, age, constant_values=cell.blank[slot])
+            sources.append(lax.dynamic_slice(padded, (shift + age,), (size,)))
         is_inside, is_end = _is_inside(bounds, i, j), j == jnp.minimum(columns - 1, i + high)
         is_below = i + high >= columns
         place = Place(is_inside, t == 0, is_end & is_below, is_end & ~is_below)
@@ -105,10 +110,11 @@ def _scan(lattice: Lattice, bounds: Any, xs: Any, entries_at: Any) -> tuple[Part
         if lattice.traces_back:
             narrow = np.min_scalar_type(max(map(len, cell.links)))
             kept = jnp.stack([jnp.broadcast_to(x.astype(narrow), size) for x in choices])
-        return ((slots, *fronts[:-1]), value, is_suspect), kept
+        rings = [lax.dynamic_update_index_in_dim(*pair, t % held, 0) for pair in zip(rings, slots)]
+        return (rings, value, is_suspect), kept
 
-    blank = tuple(jnp.full(size, x) for x in cell.blank)
-    first = (blank,) * depth, tuple(jnp.asarray(cell.blank[i]) for i in cell.value), np.False_
+    blank = [jnp.full((held, size), x) for x in cell.blank]
+    first = blank, tuple(jnp.asarray(cell.blank[i]) for i in cell.value), np.False_
     (_, value, is_suspect), choices = lax.scan(advance, first, xs)
     return value, is_suspect, choices
 

@@ -28,6 +28,15 @@ def inexact(dtypes: Sequence[Any]) -> list[int]:
     return [i for i, dtype in enumerate(dtypes) if jnp.issubdtype(dtype, jnp.inexact)]
 
 
+def _inexact_parts(element: Parts) -> list[Any]:
+    return [element[i] for i in inexact([x.dtype for x in element])]
+
+
+def _has_infinity(element: Parts) -> Any:
+    """True if a part is infinite, or is a NaN that arithmetic on an infinity has made."""
+    return functools.reduce(operator.or_, (~(abs(x) < np.inf) for x in _inexact_parts(element)))
+
+
 @dataclass(frozen=True)
 class Numbers:
     """Any semiring's own elements. `extras` are scalars, such as those its operators close over."""
@@ -80,7 +89,7 @@ class Numbers:
         return self
 
     def is_suspect(self, weight: Parts, extras: Parts) -> Any:
-        flags = (self.algebra.outside(x) for x in weight if is_float(x.dtype))
+        flags = map(self.algebra.outside, _inexact_parts(weight))
         return functools.reduce(operator.or_, flags, np.False_)
 
     def admitted(self, weight: Parts, is_inside: Any) -> Parts:
@@ -95,25 +104,23 @@ class Numbers:
         return a[0] < b[0] if self.algebra.known_add is Known.MIN else a[0] > b[0]
 
     def times(self, a: Parts, b: Parts, extras: Parts) -> Parts:
-        if not self._shields:
-            return self.algebra.annihilating_mul(a, b, extras)
-        is_zero = self._is_zero(a) | self._is_zero(b)
+        algebra = self.algebra
+        if self._shields:
+            is_zero = self._is_zero(a) | self._is_zero(b)
+        elif algebra.rules or algebra.annihilates or not self.moving:
+            return algebra.annihilating_mul(a, b, extras)
+        else:  # Zero also stands for a walk that does not exist, so it must annihilate an infinity.
+            is_zero = self._is_zero(a) & _has_infinity(b) | self._is_zero(b) & _has_infinity(a)
         a, b = (either(is_zero, self.one, x) for x in (a, b))
-        return either(is_zero, self.zero, self.algebra.annihilating_mul(a, b, extras))
+        return either(is_zero, self.zero, algebra.annihilating_mul(a, b, extras))
+
+    def add(self, a: Parts, b: Parts, extras: Parts) -> Parts:
+        if self.algebra.known_add is Known.LOGADDEXP:  # JAX's own has NaN slopes at infinities.
+            return (soft_maximum(1, *a, *b),)
+        return self.algebra.add(a, b, extras)
 
     def total(self, terms: Sequence[Parts], extras: Parts) -> Parts:
-        def add(a: Parts, b: Parts) -> Parts:
-            if self.algebra.known_add is Known.LOGADDEXP:  # JAX's own has NaN slopes at infinities.
-                return (soft_maximum(1, *a, *b),)
-            if not (self._shields and self.algebra.is_tuple):
-                return self.algebra.add(a, b, extras)
-            is_trivial = self._is_zero(a) | self._is_zero(b)
-            x, y = (either(is_trivial, self.one, each) for each in (a, b))
-            return either(
-                is_trivial, either(self._is_zero(a), b, a), self.algebra.add(x, y, extras)
-            )
-
-        return functools.reduce(add, terms)
+        return functools.reduce(lambda a, b: self.add(a, b, extras), terms)
 
     def settled(self, element: Parts) -> Parts:
         """A sum as a state holds it."""
@@ -126,7 +133,7 @@ class Numbers:
         return not self.algebra.rules and (self.selects or is_infinite)
 
     def _is_zero(self, element: Parts) -> Any:
-        return element[0] == self.zero[0]
+        return functools.reduce(operator.and_, map(operator.eq, element, self.zero))
 
 
 class BareNumbers(Numbers):
@@ -210,12 +217,12 @@ class WideNumbers(Numbers):
     def times(self, a: Parts, b: Parts, extras: Parts) -> Parts:
         if not self.algebra.saturates:
             # Beyond an edge of the grid lies zero, which must annihilate an infinite weight there.
-            is_void = (a[1] == 0) & (abs(b[1]) == np.inf) | (b[1] == 0) & (abs(a[1]) == np.inf)
+            is_void = (a[1] == 0) & _has_infinity(b) | (b[1] == 0) & _has_infinity(a)
             a, b = (either(is_void, self.zero, x) for x in (a, b))
         return self._wide.algebra.mul(a, b)
 
-    def total(self, terms: Sequence[Parts], extras: Parts) -> Parts:
-        return functools.reduce(self._wide.algebra.add, terms)
+    def add(self, a: Parts, b: Parts, extras: Parts) -> Parts:
+        return self._wide.algebra.add(a, b)
 
 
 class Poison(Numbers):
@@ -244,5 +251,5 @@ class Poison(Numbers):
     def times(self, a: Parts, b: Parts, extras: Parts) -> Parts:
         return either((a[0] & b[0]) != 0, (a[0] | b[0],), self.zero)
 
-    def total(self, terms: Sequence[Parts], extras: Parts) -> Parts:
-        return (functools.reduce(operator.or_, (x for (x,) in terms)),)
+    def add(self, a: Parts, b: Parts, extras: Parts) -> Parts:
+        return (a[0] | b[0],)

@@ -29,6 +29,14 @@ class Walks(NamedTuple):
     """The same for ending. None ends at the last cell, in any state."""
     weights: int
 
+    def within(self, rows: int, columns: int) -> Walks:
+        """The same walks across a grid of this size, without the moves that are longer than it."""
+        fitting = (
+            tuple([x for x in links if x.down <= rows and x.right <= columns])
+            for links in self.moves
+        )
+        return self._replace(moves=tuple(fitting))
+
     @property
     def links(self) -> list[list[Link]]:
         """The links into each state, of which the first begins a walk.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+import scipy.sparse
 import walks
 from jax.sharding import PartitionSpec as P
 
@@ -320,6 +321,75 @@ def test_a_mul_that_does_not_commute_keeps_the_order_of_the_walk():
     assert list(found) == sum(products).ravel()[[0, 1, 3]].tolist()
 
 
+@slow
+def test_each_part_of_a_product_of_semirings_acts_as_it_does_alone(kernels_or_plain):
+    names = "max_plus", "log", "min_plus"
+    product = Semiring(
+        "product",
+        add=lambda a, b: (
+            jnp.maximum(a[0], b[0]),
+            jnp.logaddexp(a[1], b[1]),
+            jnp.minimum(a[2], b[2]),
+        ),
+        mul=lambda a, b: jax.tree.map(jnp.add, a, b),
+        zero=(-inf, -inf, inf),
+        one=(0.0, 0.0, 0.0),
+    )
+    parts = np.zeros((3, 3, 3, 4), np.float32)  # All walks tie, but for these entries.
+    parts[0, 0, 1], parts[0, 0, 2, 1] = -inf, inf
+    parts[1, 1, :, 1], parts[1, 2, :2, 1] = -inf, -inf
+
+    def total(parts):
+        values = jnp.stack(lattice(warps(tuple(parts)), semiring=product))
+        return values.sum(), values
+
+    gradients, values = jax.grad(total, has_aux=True)(parts)
+    for name, weights, found, marks in zip(names, parts, values, gradients):
+        for x, value, own in zip(weights, found, marks):
+            every = list(walks.all_walks(warps(x), x.shape))
+            np.testing.assert_allclose(value, walks.total(name, every), rtol=1e-6)
+            if not np.isfinite(value):
+                assert not own.any()
+            elif name == "log":
+                np.testing.assert_allclose(own, posteriors(every, [x])[0], atol=1e-6)
+            else:
+                marked = [(0, 0, 0), *((i, j, 0) for i, j in np.argwhere(own == 1))]
+                assert marked in [cells for cells, _ in every] and own.sum() == len(marked) - 1
+
+
+@slow
+@pytest.mark.parametrize("odd", [inf, nan])
+def test_a_weight_that_no_walk_takes_changes_nothing_in_complex_or_dual_numbers(odd):
+    dual = Semiring(
+        "dual",
+        add=lambda a, b: (a[0] + b[0], a[1] + b[1]),
+        mul=lambda a, b: (a[0] * b[0], a[0] * b[1] + a[1] * b[0]),
+        zero=(0, 0),
+        one=(1, 0),
+    )
+    x, y = np.float32([[odd, odd], [2, 3]]), np.ones((2, 2), np.float32)
+    assert lattice({(1, 0): x + 1j, (0, 1): y}, semiring="plus_times") == 5 + 2j
+    assert lattice({(1, 0): (x, y), (0, 1): (y, 0 * y)}, semiring=dual) == (5, 2)
+    assert not np.isfinite(lattice({(1, 0): x[::-1] + 1j, (0, 1): y}, semiring="plus_times"))
+
+
+@slow
+def test_steps_of_any_length():
+    x = np.random.default_rng(0).random((3, 2500), np.float32)
+    moves = {(0, 1): x, (1, 0): x.T[:3, :1], (1, 1200): -x, (10**12, 1): x}
+    value, path = lattice(moves, semiring="min_plus", return_path=True)
+    assert np.isclose(value, walks.by_loop("min_plus", moves, x.shape), rtol=1e-5)
+    assert (np.diff(path, axis=0) == (1, 1200)).all(1).sum() == 2
+    assert lattice({(5, 0): x}, semiring="min_plus", start=x, final=0) == x.min()
+
+
+@slow
+def test_tuples_of_bands():
+    parts = np.ones((1, 3), np.float32), np.full((1, 3), 2)
+    for weight in banded(parts, [0]), tuple(banded(x, [0]) for x in parts):
+        assert lattice({(1, 1): weight}, semiring=semiring.counting("min_plus")) == (2, 4)
+
+
 @pytest.mark.parametrize("ring", quick_first(["tempered", "own"], 0))
 def test_soft_dtw_has_gradients_in_the_cost_and_the_temperature(ring):
     cost = np.random.default_rng(6).random((3, 4), np.float32)
@@ -429,7 +499,7 @@ def test_vmap_of_grad_with_traced_lengths():
     def f(cost, rows):
         return lattice(warps(cost), semiring="min_plus", lengths=(rows, 4), band=1).sum()
 
-    values, marks = jax.jit(jax.vmap(jax.value_and_grad(f)))(cost, np.array([2, 99]))
+    values, marks = jax.jit(jax.vmap(jax.value_and_grad(f)))(cost, np.uint32([2, 2**32 - 1]))
     for x, rows, value, own in zip(cost, (2, 5), values, marks):
         assert value == sum(walks.by_loop("min_plus", warps(y), (rows, 4), 1) for y in x)
         assert value == (own * x).sum()
@@ -483,6 +553,8 @@ GRID = np.zeros((3, 4))
         (warps(GRID), {"lengths": ([1, 2], [1, 2, 3])}, ValueError, "do not broadcast"),
         (warps(GRID), {"return_path": True}, ValueError, "no path"),
         ({(1, 0): banded([[1]], [0]), (0, 1): GRID}, {}, ValueError, "as large as the grid"),
+        ({(1, 0): banded(([[1]], [[2]]), [0])}, {}, TypeError, r"moves\[\(1, 0\)\] stores a tuple"),
+        ({(1, 0): scipy.sparse.eye(3)}, {}, TypeError, "dense or banded"),
     ],
 )
 def test_errors(moves, options, error, message):
