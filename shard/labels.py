@@ -22,8 +22,11 @@ class CuttableLabels:
         """For a summed row or column label of a sparse matrix, the label that counts its edges.
 
         Where matrices share such labels, each gets one if it can, the largest first.
+        With `outer=` there is none, since repeated entries on two devices would combine too late.
         """
         equation, sizes = self.whole.equation, self.whole.contraction.sizes
+        if equation.outer is not None:
+            return {}
         listed = [x for x in equation.listed()[0].values() if x.edge < len(sizes)]
         ends = {
             x.edge: [label for label in (x.row, x.column) if label in equation.summed]
@@ -65,10 +68,15 @@ class CuttableLabels:
             if label in equation.inputs[i] and label not in self.whole.contraction.stored_labels(i)
         )
         if structure.is_sparse:
+            advice = (
+                "Name a summed label of that matrix to cut it by its edges, and leave the sum cut "
+                "with scatter=."
+                if equation.outer is None
+                else "With outer=, nor can its edges. Cut another outer or output label."
+            )
             raise PlanError(
                 f'label "{equation.names[label]}" cannot be cut, since it counts the rows or the '
-                f"columns of sparse operand {position}. Name a summed label of that matrix to cut "
-                "it by its edges, and leave the sum cut with scatter=."
+                f"columns of sparse operand {position}. {advice}"
             )
         raise PlanError(
             f'label "{equation.names[label]}" cannot be cut, since the windows or the band of '

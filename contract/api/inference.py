@@ -73,11 +73,6 @@ def check_decodable(request: Request, schedule: Schedule) -> None:
             raise ValueError(
                 f"decode cannot rank the terms of {algebra}, whose operators close over arrays."
             )
-        if any(structure.is_sparse for _, structure in schedule.structures):
-            raise TypeError(
-                "decode in top_k takes no sparse operand. Pass a.todense(fill), with the base's "
-                "zero as fill."
-            )
         return
     if algebra.selects:
         return

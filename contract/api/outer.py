@@ -10,7 +10,6 @@ import numpy as np
 
 from contract.api.intake import Accepted, accept_preferring
 from contract.planning.options import frozen_labels
-from contract.planning.schedule import Structures
 from semiring.algebra import Algebra, specialise
 from semiring.definition import Semiring
 from semiring.registry import get
@@ -34,18 +33,13 @@ class OuterRequest(NamedTuple):
         return OuterRequest(get(outer[0]), frozen_labels(outer[1], "outer="))
 
     def accept(
-        self, stored: Sequence[Any], structures: Structures, inner: Semiring, preferred: Any
+        self, stored: Sequence[Any], inner: Semiring, preferred: Any
     ) -> tuple[Accepted, Algebra]:
         """The operands in a dtype that suits both semirings, and the outer one's algebra."""
         if inner.softening or self.ring.softening:
             raise ValueError(
                 "outer= takes no tempered semiring. Divide the operands by t, use "
                 '"log" in its place, and multiply the value by t.'
-            )
-        if any(structure.is_sparse for _, structure in structures):
-            raise TypeError(
-                "outer= takes no sparse operand. Pass a.todense(fill), with the semiring's zero "
-                "as fill."
             )
         if inner.parts != self.ring.parts:
             raise _misfit(inner, self.ring, "elements")

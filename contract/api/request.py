@@ -77,7 +77,7 @@ class Request(NamedTuple):
         operands = with_sparse(operands, self.ring)
         stored, structures = taken_apart(operands, self.ring)
         if self.outer:
-            accepted, last = self.outer.accept(stored, structures, self.ring, self.preferred_dtype)
+            accepted, last = self.outer.accept(stored, self.ring, self.preferred_dtype)
             outer = last, self.outer.names
         else:
             accepted, outer = accept_preferring(stored, self.ring, self.preferred_dtype), None

@@ -45,12 +45,23 @@ class Edges(NamedTuple):
         corner: tuple[Any, ...] = (0, 0),
     ) -> Parts:
         """The block of each matrix that has this shape and this first row and column."""
+        at = self.rows - corner[0], self.by_row.others - corner[1]
+        return self._totals(weights, operations, shape[-2:], at)
+
+    def merged(self, weights: Parts, operations: Operations) -> Parts:
+        """The same list, with the sum of parallel edges in the last, and zero in the others."""
+        places = jnp.where(self.rows < 0, -1, self.by_row.order)
+        return self._totals(weights, operations, places.shape, (places,))
+
+    def _totals(
+        self, weights: Parts, operations: Operations, shape: tuple[int, ...], at: tuple[Any, ...]
+    ) -> Parts:
+        """Arrays of zeros, with each segment's sum where `at` puts its last edge."""
         weights = tuple(jnp.moveaxis(part, -1, 0)[self.by_row.order] for part in weights)
         weights = running_sums(operations, weights, self.ranks, self.shifts)
-        at = ..., self.rows - corner[0], self.by_row.others - corner[1]
         return tuple(
-            jnp.full(part.shape[1:] + shape[-2:], zero)
-            .at[at]
+            jnp.full(part.shape[1:] + shape, zero)
+            .at[(..., *at)]
             .set(jnp.moveaxis(part, 0, -1), mode="drop", wrap_negative_indices=False)
             for zero, part in zip(operations.algebra.zero, weights)
         )

@@ -12,6 +12,7 @@ from contract.execution.contraction import Contraction
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.steps import SparseStep
 from contract.execution.steps import Step
+from contract.execution.sweeps.decode import ranks
 from contract.execution.tiles.limits import blocks as count_blocks
 from contract.execution.tiles.tiling import operation_count
 from contract.figures import humanize
@@ -118,6 +119,9 @@ def summary(schedule: Schedule, name: str) -> list[str]:
     if outer := schedule.contraction.outer:
         count = len(outer.labels)
         lines.insert(1, f"{count} outer label{'s' * (count != 1)}, reduced last in {outer.algebra}")
+    if ranks(schedule.contraction):
+        sparse = (i for i, structure in schedule.structures if structure.is_sparse)
+        lines += [f"decode makes operand {i} dense." for i in sparse]
     tiled = [] if schedule.is_empty else [stage for stage in schedule.tiling.stages if stage.tile]
     for stage in tiled[:_STAGES]:
         tile = {schedule.equation.names[label]: extent for label, extent in stage.tile.items()}

@@ -24,7 +24,7 @@ _SORTING_BYTES = 64
 
 @dataclass(frozen=True, eq=False)
 class SparseContraction(Contraction):
-    """Its last captured value maps the position of each sparse operand to its `Pattern`.
+    """Its last captured value maps the edge label of each sparse operand to its `Pattern`.
 
     So the indices reach each block and each derivative as arguments.
     """
@@ -42,9 +42,9 @@ class SparseContraction(Contraction):
 
     @functools.cached_property
     def dense(self) -> Contraction:
-        """The same contraction without the layouts of the sparse operands."""
+        """The same contraction on the dense forms of the sparse operands."""
         layouts = {i: layout for i, layout in self.layouts.items() if i not in self.listed}
-        return Contraction(**_fields(self, layouts=layouts))
+        return Contraction(**_fields(self, layouts=layouts, has_single_terms=False))
 
     @functools.cached_property
     def sliding(self) -> set[int]:
@@ -56,8 +56,7 @@ class SparseContraction(Contraction):
 
     def start(self) -> tuple[Actions, list[int]]:
         """The actions of the steps, and the value that stands for each operand and each step."""
-        actions = Actions(replace(self.dense, layouts=self.layouts), self.listed)
-        made = list(range(len(self.inputs)))
+        actions, made = self._no_actions(), list(range(len(self.inputs)))
         for step in self.steps:
             made.append(actions.multiply([made[i] for i in step.sources], step.kept))
         return actions, made
@@ -65,6 +64,15 @@ class SparseContraction(Contraction):
     @functools.cached_property
     def forward(self) -> tuple[Actions, list[int]]:
         return self.start()
+
+    @functools.cached_property
+    def made_dense(self) -> tuple[Actions, list[int]]:
+        """The actions that give the operands of `dense`, and the value that stands for each."""
+        actions, positions = self._no_actions(), range(len(self.inputs))
+        return actions, [actions.made_dense(i) if i in self.listed else i for i in positions]
+
+    def _no_actions(self) -> Actions:
+        return Actions(replace(self.dense, layouts=self.layouts), self.listed)
 
     def actions_of(self, position: int) -> list[Action]:
         (actions, made), count = self.forward, len(self.inputs)
@@ -90,9 +98,14 @@ class SparseContraction(Contraction):
     ) -> tuple[Contraction, list[Parts]]:
         block, slices = super().block(operands, starts, sizes)
         assert isinstance(block, SparseContraction)
-        return replace(
-            block, corner={k: starts[k] for k in self.costly_cuts & sizes.keys()}
-        ), slices
+        corner = {k: starts[k] for k in self.costly_cuts & sizes.keys()}
+        return replace(block, corner={**self.corner, **corner}), slices
+
+    def excerpt(self, positions: Sequence[int]) -> tuple[Contraction, tuple[int, ...]]:
+        own, sources = super().excerpt(positions)
+        assert isinstance(own, SparseContraction)
+        listed = {at: self.listed[i] for at, i in enumerate(sources) if i in self.listed}
+        return replace(own, listed=listed), sources
 
     def patterns(self, captured: Parts) -> tuple[dict[int, Pattern], Parts]:
         """The patterns of this block, in which other edges are padding, and the captured values."""
@@ -105,7 +118,7 @@ class SparseContraction(Contraction):
             rows, columns = (x - start for x, start in zip(pattern[:2], starts))
             return pattern_of(rows, columns, (self.sizes[listed.row], self.sizes[listed.column]))
 
-        return {i: of_block(whole[i], listed) for i, listed in self.listed.items()}, tuple(own)
+        return {i: of_block(whole[x.edge], x) for i, x in self.listed.items()}, tuple(own)
 
     def run(
         self, actions: Actions, results: Sequence[int], operands: Operands, captured: Parts

@@ -40,17 +40,13 @@ class Listed(NamedTuple):
         return self._replace(row=self.column, column=self.row)
 
 
-def extent(labels: Labels, sizes: Sequence[int]) -> int:
-    return math.prod([sizes[label] for label in labels])
-
-
 def grouped(x: Any, labels: Labels, groups: Sequence[Labels], sizes: Sequence[int]) -> Any:
     """`x` with an axis for each group of labels, broadcast along those that it lacks."""
     order = [label for group in groups for label in group]
     x = x.transpose([labels.index(label) for label in order if label in labels])
     x = x.reshape([sizes[label] if label in labels else 1 for label in order])
     x = jnp.broadcast_to(x, [sizes[label] for label in order])
-    return x.reshape([extent(group, sizes) for group in groups])
+    return x.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
 
 class EdgeByEdge(NamedTuple):

@@ -41,13 +41,16 @@ class SparseRunner:
         return replace(self, tiling=self.tiling.converted(algebra))
 
     def value(self, operands: Operands, captured: Parts = ()) -> Parts:
-        return self.tiling.value(operands, (*captured, self.patterns))
+        return self.tiling.value(operands, self._with_patterns(captured))
 
     def decode(self, operands: Operands, captured: Parts = ()) -> tuple[Any, Any]:
-        return self.tiling.decode(operands, (*captured, self.patterns))
+        return self.tiling.decode(operands, self._with_patterns(captured))
 
     def marginals(self, operands: Operands, captured: Parts = (), *of: Any) -> list[Parts]:
-        return self.tiling.marginals(operands, (*captured, self.patterns), *of)
+        return self.tiling.marginals(operands, self._with_patterns(captured), *of)
 
     def sample(self, operands: Operands, captured: Parts, *arguments: Any) -> tuple[Any, Any]:
-        return self.tiling.sample(operands, (*captured, self.patterns), *arguments)
+        return self.tiling.sample(operands, self._with_patterns(captured), *arguments)
+
+    def _with_patterns(self, captured: Parts) -> Parts:
+        return *captured, {self.listed[i].edge: x for i, x in self.patterns.items()}

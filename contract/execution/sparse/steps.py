@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from contract.execution.contraction import Contraction
 from contract.execution.edges import Edges
 from contract.execution.operations import fold
-from contract.execution.sparse.listed import EdgeByEdge, Listed, extent, grouped
+from contract.execution.sparse.listed import EdgeByEdge, Listed, grouped
 from contract.execution.step_builder import StepBuilder
 from contract.ir.edge_fold import EdgeFold, Side
 from contract.ir.program import Labels
@@ -25,6 +25,9 @@ from contract.ir.reducers.selection import Selection
 from contract.operands.adjacency import Pattern
 from contract.primitives.edge_fold import run_edge_fold
 from semiring.elements import Parts
+
+_MERGING_COPIES = 8
+"""How many arrays as large as the stored values it takes to add up repeated entries."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,15 @@ class SparseStep:
         return not self.keeps_both and self.listed.row != self.listed.column
 
     @property
+    def summed(self) -> Labels:
+        return (self.listed.column,) * self.sums_column
+
+    @property
+    def is_outer(self) -> bool:
+        """True if it sums in the outer semiring. Repeated entries still combine in the inner."""
+        return self.arithmetic.is_outer(self.summed)
+
+    @property
     def items(self) -> Labels:
         every = self.listed.batch + (() if self.is_product else self.dense or ())
         return tuple(label for label in dict.fromkeys(every) if label not in self.listed.ends)
@@ -78,20 +90,18 @@ class SparseStep:
 
     @property
     def copied(self) -> int:
-        """How many entries of the dense operand a product must transpose or broadcast."""
-        wanted = *self.items, self.listed.column, *self.width
+        """The entries that it copies, to lay out the dense operand or to merge repeated edges."""
+        own, wanted = self.arithmetic, (*self.items, self.listed.column, *self.width)
         is_in_place = self.dense in (wanted, wanted[len(self.items) :])
-        return extent(wanted, self.arithmetic.sizes) * (self.is_product and not is_in_place)
+        merging = _MERGING_COPIES * own.extent(self.listed.stored) * self.is_outer
+        return merging + own.extent(wanted) * (self.is_product and not is_in_place)
 
     @property
     def reducer(self) -> Reducer:
         """That of the fold over the edges."""
-        own = self.arithmetic
-        return (
-            StepBuilder(own).reducer(2, True)
-            if self.is_product
-            else own.operations(()).reducer(1, True)
-        )
+        if self.is_product:
+            return StepBuilder(self.arithmetic).reducer(2, True, self.summed)
+        return self.arithmetic.operations((), self.summed).reducer(1, True)
 
     def turned(self, pattern: Pattern) -> Pattern:
         return pattern.transposed if self.is_turned else pattern
@@ -101,12 +111,12 @@ class SparseStep:
         return self._run(self.reducer, self.turned(pattern), inputs, captured)
 
     def decode(self, pattern: Pattern, inputs: Sequence[Parts], captured: Parts) -> Parts:
-        """The result, and then the winning column if the step sums over them."""
-        if not self.sums_column:
+        """The result, and then the winning column if the step sums over a decoded label."""
+        if not (self.is_outer if self.arithmetic.outer else self.sums_column):
             return self.run(pattern, inputs, captured)
         reducer, pattern = self.reducer, self.turned(pattern)
         if not isinstance(reducer, Selection):
-            reducer = Selection(self.arithmetic.algebra, 1 + self.is_product)
+            reducer = Selection(self.arithmetic.last_algebra, 1 + self.is_product)
         best, edges = self._run(
             WinningEdge(replace(reducer, indexed=True)), pattern, inputs, captured
         )
@@ -117,6 +127,8 @@ class SparseStep:
     ) -> Parts:
         own, (batch, _, column, edge) = self.arithmetic, self.listed
         values, *others = inputs
+        if self.is_outer:
+            values = Edges.of(pattern).merged(values, own.operations(captured))
         if self.is_product:
             dense = self.dense or ()
             groups = () if set(batch).isdisjoint(dense) else batch, (column,), self.width
@@ -124,7 +136,7 @@ class SparseStep:
             right = [(grouped(x, dense, groups, own.sizes), Side.COLUMN) for x in others[0]]
             factors = left + right if self.is_first else right + left
         else:
-            factors = [(x, Side.EDGE) for x in self._terms(pattern, inputs, captured)]
+            factors = [(x, Side.EDGE) for x in self._terms(pattern, [values, *others], captured)]
         if self.keeps_both:
             terms = tuple(x for x, _ in factors)
             found = Edges.of(pattern).matrix(terms, own.operations(captured), pattern.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from contract.execution.sweeps.sample import draw_terms, has_draws, located, ter
 from contract.execution.sweeps.traceback import check_indexable
 from contract.ir.indices import Index, digits
 from contract.operands.adjacency import Pattern
-from semiring.elements import Parts
+from semiring.elements import Parts, either, is_float
 from semiring.replay import vary_alike
 
 _Known = dict[int, Any]
@@ -32,6 +32,8 @@ _Draw = Callable[[Callable[[Any], tuple[list[Any], Any]], Any, int], Any]
 
 def decode(contraction: SparseContraction, operands: Operands, captured: Parts) -> tuple[Any, Any]:
     """As `sweeps.decode`."""
+    if decoding.ranks(contraction):
+        return _best_terms(contraction, contraction.unpacked(operands), captured)
     (actions, made), (patterns, own) = contraction.forward, contraction.patterns(captured)
     winners = []
 
@@ -42,7 +44,7 @@ def decode(contraction: SparseContraction, operands: Operands, captured: Parts) 
         else:
             assert isinstance(work, Contraction)
             best, indices = decoding.decode(work, inputs, captured_by(work, own))
-            summed, tables = list(work.summed), list(indices)
+            summed, tables = list(work.decoded), list(indices)
         winners.append((action.labels, dict(zip(summed, tables))))
         return (best,)
 
@@ -50,10 +52,27 @@ def decode(contraction: SparseContraction, operands: Operands, captured: Parts) 
     known = dict(zip(contraction.output, jnp.indices(value.shape, np.int32, sparse=True)))
     known |= winners.pop()[1]
     for labels, tables in reversed(winners):
-        at = tuple(known[label] for label in labels)
-        known |= {label: x.at[at].get(mode="clip") for label, x in tables.items()}
+        for label, x in tables.items():
+            known[label] = x.at[tuple(known[k] for k in labels)].get(mode="clip")
     has_winner = (value == value) & (value != contraction.algebra.zero[0])
     return value, _stacked(contraction, known, has_winner)
+
+
+def _best_terms(
+    contraction: SparseContraction, operands: Sequence[Parts], captured: Parts
+) -> tuple[Any, Any]:
+    """`decode` in `top_k`, on the dense forms of the operands.
+
+    There a NaN would spread through absent entries too, so the steps on the edges look for it.
+    """
+    zero = contraction.algebra.zero
+    admitted = [either(parts[0] == parts[0], parts, zero) for parts in operands]
+    dense = contraction.run(*contraction.made_dense, admitted, captured)
+    value, indices = decoding.decode(contraction.dense, dense, contraction.patterns(captured)[1])
+    if not is_float(value.dtype):
+        return value, indices
+    is_nan = jnp.isnan(contraction.value(lax.stop_gradient(operands), captured)[0])
+    return jnp.where(is_nan, np.nan, value), jnp.where(is_nan, -1, indices)
 
 
 def sample(
@@ -101,7 +120,7 @@ def sample(
 
 
 def _stacked(contraction: Contraction, known: _Known, exists: Any) -> Any:
-    indices = [jnp.where(exists, known[label], -1) for label in contraction.summed]
+    indices = [jnp.where(exists, known[label], -1) for label in contraction.decoded]
     return jnp.array(indices, np.int32).reshape(len(indices), *exists.shape)
 
 

@@ -73,6 +73,11 @@ def of_gradient(contraction: Contraction, tile: Tile) -> int:
 def of_decode(contraction: Contraction, tile: Tile) -> int:
     block = contraction.resized(tile)
     ranks = decode.ranks(block)
+    if ranks and isinstance(contraction, SparseContraction):
+        assert isinstance(block, SparseContraction)
+        dense = Actions.scratch_bytes(*block.made_dense) + of_operands(block.dense, block.listed)
+        edges = of_operands(block) + _forward(block) + block.sorting_bytes(tile)
+        return dense + edges + of_decode(contraction.dense, tile)
     # A short last block may take either way, whichever the full ones take.
     if beam.is_quicker(block) and not uneven(contraction.sizes, tile):
         return _searching(block) + _backtracking(contraction, block, tile, *ranks)

@@ -182,6 +182,92 @@ def test_tiles_change_no_answer(tile):
     assert set(zip(draws["i"].tolist(), draws["j"].tolist())) <= edges
 
 
+def table_of(labels, equation, *operands):
+    """The log of the sum of the terms for each index of these labels."""
+    table = np.full([SIZES[k] for k in labels], -INF)
+    for at, _, values in terms_of(equation, *operands):
+        place = tuple(map(at.get, labels))
+        table[place] = np.logaddexp(table[place], sum(values))
+    return table
+
+
+@pytest.mark.parametrize(
+    ("equation", "outer", "tile"),
+    [
+        ("i,IJ,j->", "j", None),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [
+                ("IJ,jk->i", "j", None),
+                ("IJ->", "ij", None),
+                ("BIJ,ijk->k", "bi", None),
+                ("II,UI->", "iu", None),
+                ("IJ,JL,lk->k", "i", None),
+                ("IJ,JL,lk->k", "il", {"i": 2, "j": 2}),
+            ]
+        ),
+    ],
+)
+@pytest.mark.default_backend
+def test_marginal_map_adds_repeated_entries_first(equation, outer, tile):
+    given, output = operands_of(equation), equation.split("->")[1]
+    table = table_of(output + outer, *given)
+    best = table.max(tuple(range(len(output), table.ndim)))
+    options = {"semiring": "log", "outer": ("max_plus", outer), "tile": tile}
+    value, winner = decode(*given, **options)
+    close((value, einsum(*given, **options)), (best, best))
+    assert set(winner) == set(outer) and all(
+        ((x < 0) == (best == -INF)).all() for x in winner.values()
+    )
+    scores = table[(*np.indices(best.shape), *map(winner.get, outer))]
+    close(scores, best)
+
+
+@slow
+def test_the_gradient_of_marginal_map_is_shared_by_repeated_entries():
+    a = sparse(np.log(np.float32([1, 3.5, 3, 2])), [0, 0, 0, 1], [0, 1, 0, 1], (2, 2))
+
+    def best(values):
+        return einsum("ij->", a.with_values(values), semiring="log", outer=("max_plus", "ij"))
+
+    close(jax.value_and_grad(best)(a.values), (np.log(4), np.float32([0.25, 0, 0.75, 0])))
+
+
+@slow
+@pytest.mark.default_backend
+@pytest.mark.parametrize(("equation", "tile"), [("IJ,j->i", None), ("ik,IJ,JL->k", {"j": 2})])
+def test_the_k_best_terms(equation, tile):
+    given, output, ring = operands_of(equation), equation[-1], semiring.top_k("max_plus", 3)
+    values, winners = decode(*given, semiring=ring, tile=tile)
+    for place in range(SIZES[output]):
+        terms = [(sum(x), at) for at, _, x in terms_of(*given) if at[output] == place]
+        terms = [
+            *sorted(terms, key=lambda term: -term[0]),
+            *[(-INF, dict.fromkeys(winners, -1))] * 3,
+        ]
+        for rank, (value, at) in enumerate(terms[:3]):
+            close(values[rank][place], value)
+            assert all(x[rank, place] == at[k] for k, x in winners.items())
+
+
+@slow
+@pytest.mark.default_backend
+def test_the_k_best_terms_have_the_rules_of_edges_and_the_limit_on_memory():
+    a, ring = sparse([1.0, 2.0, 3.0], [0, 1, 1], [0, 1, 1], (2, 2)), semiring.top_k("max_plus", 2)
+
+    def second(values):
+        return decode("ij,j->i", a.with_values(values), [np.nan, 0], semiring=ring)[0][1][1]
+
+    found, winners = decode("ij,j->i", a, [np.nan, 0], semiring=ring)
+    np.testing.assert_array_equal(found, [[np.nan, 3], [np.nan, 2]])
+    assert winners["j"].tolist() == [[-1, 1], [-1, 1]]
+    assert jax.grad(second)(jnp.asarray(a.values)).tolist() == [0, 1, 0]
+    large = "ij->i", sparse(1.0, [0], [0], (10**6, 10**6))
+    assert "decode makes operand 0 dense" in str(contract.plan(*large, semiring=ring))
+    with pytest.raises(PlanError, match="decode needs"):
+        decode(*large, semiring=ring)
+
+
 @slow
 def test_max_bytes_cuts_the_columns():
     random = np.random.default_rng(0)
