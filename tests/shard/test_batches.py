@@ -213,3 +213,26 @@ def test_draws_and_ranked_paths_keep_the_batch_behind_their_own_axes():
     for actual, expected in zip(program(put(x, mesh, "x")), paths(x)):
         assert lies(actual, mesh, None, "x")
         np.testing.assert_array_equal(actual, expected)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("equation", "weights", "ring", "kinds"),
+    [
+        ("bi,ij,j->b", lambda w: (w, w[0]), "log", "explicit"),
+        ("bi,ij->bj", lambda w: (banded(abs(w[:2]), (0, 1)),), "plus_times", "auto"),
+        ("bi,ij->jb", lambda w: (graph(w.ravel()[:20]),), "log", "auto"),
+    ],
+)
+def test_a_key_gives_the_same_samples_of_a_cut_batch(equation, weights, ring, kinds):
+    mesh, random = mesh_of(4, kinds=kinds), np.random.default_rng(2)
+    x, w = random.random((BATCH, K), np.float32), random.standard_normal((K, K), np.float32)
+
+    def draws(x):
+        return contract.sample(
+            jax.random.key(0), equation, x, *weights(w), semiring=ring, shape=300
+        )
+
+    program = compiled(draws, put(x, mesh, "x"))
+    assert all(name == "all-reduce" and size == 1 for name, size in collectives(program))
+    jax.tree.map(np.testing.assert_array_equal, program(put(x, mesh, "x")), draws(x))

@@ -17,6 +17,7 @@ from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.steps import SparseStep
 from contract.execution.step_builder import Operands, StepBuilder
 from contract.execution.sweeps import decode as decoding
+from contract.execution.sweeps.portions import Portion
 from contract.execution.sweeps.sample import draw_terms, has_draws, located, terms_at_once
 from contract.execution.sweeps.traceback import check_indexable
 from contract.ir.indices import Index, digits
@@ -82,6 +83,7 @@ def sample(
     key: Any,
     shape: tuple[int, ...],
     spare_bytes: float,
+    portion: Portion,
 ) -> tuple[Any, Any]:
     """As `sweeps.sample`."""
     operands, captured = lax.stop_gradient((contraction.unpacked(operands), captured))
@@ -103,9 +105,9 @@ def sample(
                 full = len(index), len(walkers)
                 return tuple(jnp.broadcast_to(x, full) for x in terms), is_present
 
-            width = terms_at_once(np.array([usual]), len(walkers), spare_bytes)
+            width = terms_at_once(np.array([usual]), len(walkers) * portion.portions, spare_bytes)
             own_key = jax.random.fold_in(key, number)
-            return draw_terms(own_key, elements, depth, width, walkers, algebra.zero)
+            return draw_terms(own_key, elements, depth, width, walkers, algebra.zero, portion)
 
         inputs = [values[i] for i in action.sources]
         if not len(walkers):

@@ -19,6 +19,7 @@ from jax import lax
 from contract.execution.contraction import Contraction
 from contract.execution.step_builder import Operands, StepBuilder, Views
 from contract.execution.steps import Step
+from contract.execution.sweeps.portions import Portion
 from contract.execution.sweeps.traceback import (
     Traceback,
     as_stepped,
@@ -51,6 +52,7 @@ def sample(
     key: Any,
     shape: tuple[int, ...],
     spare_bytes: float,
+    portion: Portion,
 ) -> tuple[Parts, jax.Array]:
     """The value, and draws with the axes (`contraction.summed`, *shape, *output).
 
@@ -64,7 +66,7 @@ def sample(
     walkers = jnp.tile(jnp.arange(value[0].size, dtype=INDEX), math.prod(shape))
     choices = jnp.pad(walkers[None], ((0, len(steps)), (0, 0)))
     depths = np.array([builder.extent(own.summed) for own in terms], INDEX)
-    width = terms_at_once(depths, walkers.size, spare_bytes)
+    width = terms_at_once(depths, walkers.size * portion.portions, spare_bytes)
 
     def draw(choices: Any, step_key: Any, depth: Any, is_pair: Any, locate: _Locate) -> Any:
         """Each walker's draw among a step's terms."""
@@ -74,7 +76,7 @@ def sample(
             a, b = (tuple(x[at] for x in entries) for at in (places[0], places[-1]))
             return _where(is_pair, algebra.mul(a, b, captured), a), is_present
 
-        return draw_terms(step_key, elements, depth, width, choices[0], algebra.zero)
+        return draw_terms(step_key, elements, depth, width, choices[0], algebra.zero, portion)
 
     def back(choices: Any, step: Any) -> tuple[Any, None]:
         row, step_key, depth, is_pair, sides = step
@@ -178,6 +180,7 @@ def draw_terms(
     width: int,
     walkers: Any,
     zero: Parts,
+    portion: Portion,
 ) -> Any:
     """Each walker's draw among `depth` terms, which go `width` at a time.
 
@@ -192,10 +195,12 @@ def draw_terms(
         *levels, logits = _where(counts, terms, zero)
         best = [x.min(0) if minimises(zero) else x.max(0) for x in levels]
         logits = jnp.where(levels[0] == best[0], logits, -np.inf) if levels else logits
-        peak, mass, drawn = _draw(logits, index, inside)
+        peak, mass, drawn = _draw(
+            logits, index, portion.noise(jax.random.uniform, inside, logits[0])
+        )
 
         def score() -> Any:
-            return jnp.log(mass) + gumbel(between, mass.shape, mass.dtype)
+            return jnp.log(mass) + portion.noise(gumbel, between, mass)
 
         return race(zero, state, (*best, peak, lax.cond(depth > width, score, lambda: mass), drawn))
 
@@ -211,12 +216,12 @@ def terms_at_once(depths: np.ndarray, walkers: int, spare_bytes: float) -> int:
     return min(widths, key=lambda w: int(np.sum(-(-depths // w))) * costs[w])
 
 
-def _draw(logits: Any, index: Any, key: Any) -> Parts:
+def _draw(logits: Any, index: Any, uniform: Any) -> Parts:
     """The largest of a few logits, their total weight relative to it, and the index drawn."""
     peak = logits.max(0)
     weights = jnp.exp(logits - jnp.where(jnp.isfinite(peak), peak, 0))
     edges = lax.associative_scan(jnp.add, jnp.pad(weights, ((1, 0), (0, 0))))
-    point = jax.random.uniform(key, peak.shape, peak.dtype) * edges[-1]
+    point = uniform * edges[-1]
     # Take the last term with weight that starts at or below the point, so rounding picks no zero.
     drawn = jnp.where((edges[:-1] <= point) & (weights > 0), index[:, None], 0).max(0)
     return peak, edges[-1], drawn

@@ -27,6 +27,7 @@ from contract.execution.sweeps import decode as decoding
 from contract.execution.sweeps import marginals as marginalising
 from contract.execution.sweeps import sample as sampling
 from contract.execution.sweeps.marginals import Targets
+from contract.execution.sweeps.portions import in_portions
 from contract.execution.tiles.limits import MAX_UNROLLED, Tile, blocks
 from contract.execution.tiles.nesting import Group, nested
 from contract.ir.reducers.base import FAN_IN
@@ -51,7 +52,7 @@ def _by_kind(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable[
 
 
 _decode = _by_kind(decoding.decode, sparse_traceback.decode)
-_sample = _by_kind(sampling.sample, sparse_traceback.sample)
+_sample = functools.partial(in_portions, _by_kind(sampling.sample, sparse_traceback.sample))
 _marginals = _by_kind(marginalising.marginals, sparse_marginals.marginals)
 
 

@@ -212,11 +212,27 @@ def test_a_plan_names_the_cut_of_the_edges_by_a_summed_label():
         ("ij->i", banded(normal(2, 8), (0, 1)), {"partition": {"j": "x"}}, "band of operand 0"),
         ("ij->i", banded(normal(2, 8), (0, 1)), {"partition": {}, "scatter": "i"}, "cannot be cut"),
         ("ij->i", graph(normal(EDGES)), {"partition": {"i": "x"}}, "Name a summed label"),
+        ("ij->i", graph(normal(EDGES)), {"partition": {"j": "x"}, "outer": ("log", "j")}, "edges"),
     ],
 )
 def test_a_cut_that_cannot_be_made_is_refused(equation, operand, options, message):
     with pytest.raises(PlanError, match=message):
         shard.einsum(equation, operand, semiring="max_plus", mesh=mesh_of(2), **options)
+
+
+@slow
+def test_marginal_map_and_the_k_best_terms_of_a_graph():
+    values, x, options = normal(EDGES), normal(4, N), {"mesh": mesh_of(2, 2)}
+    terms = x[:, :, None] + dense_graph("log", values)
+    found = shard.einsum(
+        "bi,ij->", x, graph(values), semiring="log", outer=("max_plus", "bi"), **options
+    )
+    assert_allclose(found, np.logaddexp.reduce(terms, 2).max(), rtol=1e-5)
+    options |= {"semiring": semiring.top_k("max_plus", 2), "partition": {"i": "x"}}
+    best, winners = shard.decode("i,ij->", x[0], graph(values), **options)
+    order = np.argsort(-x[0, ROWS] - values)[:2]
+    assert_allclose(best, (x[0, ROWS] + values)[order], rtol=1e-6)
+    assert_array_equal((winners["i"], winners["j"]), (ROWS[order], COLUMNS[order]))
 
 
 @slow
