@@ -63,11 +63,9 @@ class Panels:
         else:
             pattern = task.column_patterns(needed, first)
         declined, alive = AnyFlag(task, lanes), AnyFlag(task, lanes)
-        # A band of terms is read in more streams at once than the hardware prefetches.
+        # The lines are more streams than the hardware follows, so prefetch the next such lines.
         ahead = {
-            i: along[i][first] + (across[i][skip + 1] - across[i][skip]) * lines
-            for i in needed
-            if not is_left
+            i: along[i][first] + (across[i][skip + 1] - across[i][skip]) * lines for i in needed
         }
         # Where either side takes long to compute, packing is a large share of a small product.
         every = task.hoisted[Role.LEFT] + task.hoisted[Role.RIGHT]
@@ -80,7 +78,7 @@ class Panels:
             for i in needed:
                 offsets = [across[i][skip + line] for line in each]
                 at = [task.starts[i] + offset for offset in offsets]
-                for start in at if i in ahead else ():
+                for start in at:
                     (start + ahead[i]).prefetch()
                 steps = [(y - x).equals(1) for x, y in itertools.pairwise(offsets)]
                 inputs[i] = pattern[i].load(

@@ -243,8 +243,8 @@ class _Dense:
         if not self.pruner:
             resume(lambda old, _: old)
         else:
-            for part, r in itertools.product(self.saved.parts, range(self.tile.rows)):
-                (part + places[r, 0]).prefetch()
+            for part, place in itertools.product(self.saved.parts, places.values()):
+                (part + place).prefetch()
         self._micro_kernel(tile, states, self.function.constant(0), count)
         if self.pruner:  # It may have saved later terms. Only a merge gives ties to the earlier.
             resume(lambda old, new: arithmetic.merge(old, new, {}))
