@@ -75,11 +75,11 @@ class Pointer:
         target = self._typed(value.dtype, value.lanes)
         self.function.line(f"store {value}, {target}, align {value.dtype.itemsize}")
 
-    def prefetch(self, for_writing: bool = False) -> None:
-        """Prefetch the cache line. This is safe at any address."""
-        name = "llvm.prefetch.p0i8"
+    def prefetch(self, for_writing: bool = False, *, is_distant: bool = False) -> None:
+        """Prefetch the cache line, only into L2 if its use `is_distant`. Any address is safe."""
+        name, hints = "llvm.prefetch.p0i8", f"i32 {for_writing:d}, i32 {2 if is_distant else 3}"
         self.function.declarations[name] = f"declare void @{name}(i8*, i32, i32, i32)"
-        self.function.line(f"call void @{name}(i8* {self.name}, i32 {for_writing:d}, i32 3, i32 1)")
+        self.function.line(f"call void @{name}(i8* {self.name}, {hints}, i32 1)")
 
     def vectors_per_line(self, lanes: int) -> int:
         """How many vectors that lie side by side share one prefetch."""

@@ -7,13 +7,11 @@ import functools
 import numpy as np
 
 from contract.backends.cpu.packing.lanes import CONTIGUOUS, QUAD, LanePattern, transposed
-from contract.backends.llvm.builder import I64, Function, Value
-from contract.backends.llvm.memory import Pointer, stack
+from contract.backends.llvm.builder import Function, Value
+from contract.backends.llvm.memory import CACHE_LINE, Pointer
 
 SQUARE = 8
 """The side of the squares that are transposed in registers. Both extents are multiples of it."""
-MOST_COLUMNS = 2048
-"""The room in a copy's table of columns. No caller copies more at once."""
 _BAND = 16
 """How many strided columns are copied down all the rows together: a cache line of float32."""
 _AHEAD = 1024
@@ -24,13 +22,11 @@ Table = tuple[Pointer, Value]
 """The offset of each row or column in the source, and how many there are."""
 
 
-def copy(
-    source: Pointer, rows: Table, columns: Table, to: Pointer, pitch: Extent, width: Extent
-) -> None:
-    """Copy into consecutive panels of `width` columns, whose rows are `pitch` apart."""
+def copy(source: Pointer, rows: Table, columns: Table, to: Pointer, pitch: Extent) -> None:
+    """Copy into rows that are `pitch` apart."""
     arguments = [source.address, to.address, rows[0].address, columns[0].address]
     subroutine = _copying(source.dtype.itemsize)
-    source.function.call_subroutine(subroutine, [*arguments, rows[1], columns[1], pitch, width])
+    source.function.call_subroutine(subroutine, [*arguments, rows[1], columns[1], pitch])
 
 
 def transpose(
@@ -59,29 +55,29 @@ def _transposing(itemsize: int) -> Function:
 
 @functools.cache
 def _copying(itemsize: int) -> Function:
-    function = Function(f"semiring_copy{itemsize}", 8)
+    function = Function(f"semiring_copy{itemsize}", 7)
     source, target = _source_and_target(function, itemsize)
     row_at, column_at = map(Pointer.to, function.args[2:4])
-    rows, columns, pitch, width = function.args[4:]
-    places = stack(function, I64, MOST_COLUMNS // SQUARE)
-    leading = function.variable(0)
+    rows, columns, pitch = function.args[4:]
+    leading, run = function.variable(0), CACHE_LINE // itemsize
     with function.loop(0, columns, SQUARE) as c:
-        places[c // SQUARE] = c // width * (rows * pitch) + c % width
-        is_whole = LanePattern.at(column_at + c, SQUARE).mode.equals(CONTIGUOUS)
-        leading.set((is_whole & leading.get().equals(c)).select(c + SQUARE, leading.get()))
+        is_next = LanePattern.at(column_at + c, SQUARE).mode.equals(CONTIGUOUS)
+        is_next &= (column_at[c] - column_at[0]).equals(c) & leading.get().equals(c)
+        leading.set(is_next.select(c + SQUARE, leading.get()))
+    leading.set(leading.get() & -run)
 
     # The leading columns that are contiguous go a row at a time, and the others in squares.
     ahead = (columns + (_AHEAD - 1)) // columns.max(1)
     with function.loop(0, rows) as r:
-        start, later = (source + row_at[x] for x in (r, (r + ahead).min(rows - 1)))
-        with function.loop(0, leading.get() // SQUARE) as c:
-            at = column_at[c * SQUARE]
-            (later + at).prefetch()
-            (target + (r * pitch + places[c])).store((start + at).load(SQUARE))
+        start, later = (source + (row_at[x] + column_at[0]) for x in (r, (r + ahead).min(rows - 1)))
+        line = target + r * pitch
+        with function.loop(0, leading.get(), run) as c:
+            (later + c).prefetch()
+            (line + c).store((start + c).load(run))
     with function.loop(leading.get(), columns, _BAND) as left, function.loop(0, rows, SQUARE) as r:
         is_transposed = LanePattern.at(row_at + r, SQUARE).mode.equals(CONTIGUOUS)
         with function.loop(left, columns.min(left + _BAND), SQUARE) as c:
-            corner = target + (r * pitch + places[c // SQUARE])
+            corner = target + (r * pitch + c)
             with function.either(is_transposed) as otherwise:
                 start = source + row_at[r]
                 _transpose_square([start + column_at[c + i] for i in range(SQUARE)], corner, pitch)

@@ -22,8 +22,7 @@ from contract.backends.cpu.packing.results import write_strip
 from contract.backends.cpu.products.register_tile import RegisterTile, tile_for
 from contract.backends.cpu.products.rescan import STRETCH, Rescan, without_index
 from contract.backends.cpu.pruning import pruned
-from contract.backends.cpu.pruning.summary import CHUNK
-from contract.backends.cpu.pruning.top_entries import WORD_BITS
+from contract.backends.cpu.pruning.top_entries import CHUNK, WORD_BITS
 from contract.backends.cpu.runtime.launch import DONE
 from contract.backends.llvm.arithmetic import Bindings, State
 from contract.backends.llvm.builder import BOOL, Function, Value

@@ -7,6 +7,7 @@ column of B. The depth is taken a chunk at a time, and a chunk is absorbed in th
 2. Each row's top entries are multiplied into panels of B's columns.
 3. The worst result in a row of a panel is now its *threshold*. Another term k can matter there only
    if `a[k]` times the panel's bound on `b[k]` beats that. The few such terms are absorbed last.
+   Mostly they are in the row's *reserve*, which lists its next best entries. Else it is scanned.
 
 Rounding is monotone, so skipping changes no bit. The stages run on one corner of the block first,
 and in each panel stages 2 and 3 begin with a sample of the rows. If either needs too many terms,
@@ -33,8 +34,8 @@ _LEAST_OUTPUTS = 24_000
 """In a block with fewer outputs, even the corner takes a tenth of the dense nest's time."""
 _CORNER_ROWS, _ROWS_PER_SAMPLE = 8, 32
 """The corner is this many rows of one panel, and the sample has one row in this many."""
-_BOUNDS_PER_TERM = 24
-"""Comparing this many bounds with a threshold takes as long as absorbing one term."""
+_ROWS_AHEAD = 4
+"""How many rows ahead stages 2 and 3 prefetch."""
 _BREAK_EVEN = {False: 46, True: 36}
 """The percentage of the terms at which pruning is as slow as the dense nest, by `indexed`."""
 _SUMMARY_COST = {False: 1600, True: 1000}
@@ -66,12 +67,14 @@ class Pruner:
         self.width, self.indexed = panel_width(unit, dtypes[0]), len(dtypes) > 1
         self.summary = Summary(task, self.lanes, self.width, depth)
         squares = [(dtype, self.function.constant(self.width**2)) for dtype in dtypes]
-        self.arrays = [*self.summary.arrays, *squares, *squares]
+        unsettled = [(dtype, task.padded_rows) for dtype in (I64, self.summary.dtype)]
+        self.arrays = [*self.summary.arrays, *unsettled, *squares, *squares]
 
     def use(self, pointers: Sequence[Pointer], saved: SavedStates) -> None:
         count, parts = len(self.summary.arrays), len(saved.parts)
         self.summary.use(pointers[:count])
-        self.saved, self.by_column, self.by_row = saved, pointers[count:-parts], pointers[-parts:]
+        self.unsettled, squares = pointers[count : count + 2], pointers[count + 2 :]
+        self.saved, self.by_column, self.by_row = saved, squares[:parts], squares[parts:]
 
     def attempt(self, first: Value, terms: Value, is_allowed: Value) -> Value:
         """Absorb a chunk into the saved states while pruning pays, and count the columns done.
@@ -120,22 +123,33 @@ class Pruner:
 
     def _absorb_rows(self, rows: Value, left: Value, right: Value, is_corner: Value) -> Value:
         """Run stages 2 and 3 until a panel's sample overruns the budget. Count the columns done."""
-        function, starts = self.function, self.summary.lists[LEFT].starts
+        function, summary, starts = self.function, self.summary, self.summary.lists[LEFT].starts
         samples = is_corner.select(rows, (rows + (_ROWS_PER_SAMPLE - 1)) // _ROWS_PER_SAMPLE)
         allowance = samples * self._budget_per_row(left, is_corner)
         budget, extra_terms, done = (function.variable(0) for _ in range(3))
         with function.loop(left, right, self.width) as column, function.when(budget.get() >= 0):
             budget.set(budget.get() + allowance)
-            with function.loop(0, 2) as phase, function.loop(0, rows) as row:
-                is_sample = (row + row // _ROWS_PER_SAMPLE) % _ROWS_PER_SAMPLE
-                is_sample = is_corner | is_sample.equals(0)
-                with function.when(is_sample.equals(phase.equals(0)) & (budget.get() >= 0)):
-                    spent = self._absorb_row(row, column, starts[rows])
-                    with function.when(is_sample):
-                        extra_terms.set(extra_terms.get() + spent)
-                        budget.set(budget.get() - spent - (starts[row + 1] - starts[row]))
+            with function.loop(0, 2) as phase, function.when(budget.get() >= 0):
+                is_sampling, count = phase.equals(0), function.variable(0)
+                with function.loop(0, rows) as row:
+                    is_sample = (row + row // _ROWS_PER_SAMPLE) % _ROWS_PER_SAMPLE
+                    with function.when((is_corner | is_sample.equals(0)).equals(is_sampling)):
+                        limit = self._absorb_top_entries(row, column)
+                        # The rows that need stage 3 are noted, since a branch would mispredict.
+                        store(self.unsettled, count.get(), [row, limit])
+                        is_unsettled = summary.prefer.beats(summary.row_bounds[row], limit)
+                        count.set(count.get() + is_unsettled.bits())
+                        listed = starts[row + 1] - starts[row]
+                        budget.set(budget.get() - is_sampling.select(listed, 0))
+                with function.loop(0, count.get()) as i, function.when(budget.get() >= 0):
+                    later = (i + _ROWS_AHEAD).min(count.get() - 1)
+                    summary.prefetch_reserve(self.unsettled[0][later])
+                    row, limit = load(self.unsettled, i)
+                    spent = is_sampling.select(self._settle(row, column, limit, starts[rows]), 0)
+                    extra_terms.set(extra_terms.get() + spent)
+                    budget.set(budget.get() - spent)
             done.set(done.get() + (budget.get() >= 0).bits() * self.width)
-        self.summary.lengthen_lists(extra_terms.get() // samples)
+        summary.lengthen_lists(extra_terms.get() // samples)
         return done.get()
 
     def _budget_per_row(self, column: Value, is_corner: Value) -> Value:
@@ -148,31 +162,39 @@ class Pruner:
         to_come = is_corner.select(summary.terms * percentage // 100 + listed, 0)
         return summary.terms * _BREAK_EVEN[self.indexed] // 100 - to_come
 
-    def _absorb_row(self, row: Value, column: Value, spare: Value) -> Value:
-        """Run stages 2 and 3 on one row of one panel, and return the cost of stage 3 in terms.
-
-        Stage 3 lists its terms in the free room after the rows' lists, which starts at `spare`.
-        """
-        function, summary, lanes = self.function, self.summary, self.lanes
+    def _absorb_top_entries(self, row: Value, column: Value) -> Value:
+        """Run stage 2 on one row of one panel, and return what another term's bound must beat."""
+        summary, lanes = self.summary, self.lanes
         at, starts, prefer = self.saved.at(row, column), summary.lists[LEFT].starts, summary.prefer
-
-        def merge(j: Value, state: list[Value]) -> None:
-            self.saved.merge(at + j, state)
-
-        self._prefetch_row(at + self.width)
-        self._absorb(LEFT, starts[row], starts[row + 1], summary.panel(column), merge)
+        self._prefetch_row(at + self.width * _ROWS_AHEAD)
+        # Each row fetches its share of the next panel, which may have left the caches.
+        line = CACHE_LINE // summary.dtype.itemsize
+        share = (summary.depth * self.width // self.task.rows).round_up(line)
+        following = summary.panel(column + self.width) + row * share
+        with self.function.loop(0, share, line) as entry:
+            (following + entry).prefetch(is_distant=True)
+        self._absorb_into(row, column, starts[row], starts[row + 1])
         results, offsets = (
             [(x + j).load(lanes) for j in range(0, self.width, lanes)]
             for x in (self.saved.parts[0] + at, summary.offsets + column)
         )
-        limit, spent = prefer.threshold(results, offsets, ties=self.indexed), function.variable(0)
-        if self.indexed:  # A term that only ties may still win by its lower index.
-            limit = prefer.just_worse(limit, self.arithmetic.identity(1)[0])
-        with function.when(prefer.beats(summary.row_bounds[row], limit)):
-            end = summary.list_terms(row, summary.panel_bounds(column), limit, spare)
-            self._absorb(LEFT, spare, end, summary.panel(column), merge)
-            spent.set(end - spare + summary.depth // _BOUNDS_PER_TERM)
-        return spent.get()
+        limit = prefer.threshold(results, offsets, ties=self.indexed)
+        # A term that only ties may still win by its lower index.
+        return prefer.just_worse(limit, self.arithmetic.identity(1)[0]) if self.indexed else limit
+
+    def _settle(self, row: Value, column: Value, limit: Value, spare: Value) -> Value:
+        """Run stage 3 on one row of one panel, and return its cost in terms.
+
+        It lists its terms in the free room after the rows' lists, which starts at `spare`.
+        """
+        end, cost = self.summary.list_missing(row, column, limit, spare)
+        self._absorb_into(row, column, spare, end)
+        return end - spare + cost
+
+    def _absorb_into(self, row: Value, column: Value, start: Value, stop: Value) -> None:
+        """Absorb a stretch of the rows' lists into the saved states of one row of one panel."""
+        at, panel = self.saved.at(row, column), self.summary.panel(column)
+        self._absorb(LEFT, start, stop, panel, lambda j, state: self.saved.merge(at + j, state))
 
     def _prefetch_row(self, at: Value) -> None:
         """Prefetch the saved states of one row of a panel."""
@@ -186,11 +208,14 @@ class Pruner:
         lists = self.summary.lists[side]
         # With an index beside each value, the registers may hold only a part of a row.
         step = min(width, lanes * self.unit.registers // 4) if self.indexed else width
+        # Where a vector is a whole cache line, a prefetch would only double the loads.
+        is_narrow = self.unit.vector_bytes < CACHE_LINE
+        prefetched = range(0, step * is_narrow, CACHE_LINE // panel.dtype.itemsize)
         with function.loop(0, width, step) as part:
             states = {j: State(arithmetic.identity(lanes)) for j in range(0, step, lanes)}
             with arithmetic.adding_by_fma(self.unit.adds_by_fma), function.loop(start, stop) as i:
                 k, later = (lists.terms[i + ahead].resize(I64) for ahead in (0, AHEAD))
-                for line in range(0, step, CACHE_LINE // panel.dtype.itemsize):
+                for line in prefetched:
                     (panel + (later * width + part + line)).prefetch()
                 entry, row = lists.values[i].splat(lanes), panel + (k * width + part)
                 for j, state in states.items():

@@ -117,7 +117,7 @@ class SignificantTask:
         for i in views:
             rows = self.row_at[i], self.height
             columns = self.column_at[i] + left, self.function.constant(BLOCK)
-            copy(self.starts[i], rows, columns, self.copies[Role.OWN][i], BLOCK, BLOCK)
+            copy(self.starts[i], rows, columns, self.copies[Role.OWN][i], BLOCK)
 
     def find_hard(self, left: Value, width: Value) -> Value:
         """Write each row's mask of hard outputs, and return true if the block has any."""
@@ -139,7 +139,7 @@ class SignificantTask:
             for i, to in self.copies[Role.LEFT].items():
                 terms = self.term_at[i] + first, function.constant(CHUNK)
                 rows = self.row_at[i], self.height
-                copy(self.starts[i], rows, terms, to + first, self.pitch, CHUNK)
+                copy(self.starts[i], rows, terms, to + first, self.pitch)
         with function.loop(0, self.rows) as row:
             spare = self.copies[Role.LEFT][self.near] + (row * self.pitch + self.depth)
             spare.store(function.constant(-np.inf, self.dtype, GROUP))
@@ -189,7 +189,7 @@ class SignificantTask:
         length = (self.depth - first).min(CHUNK).round_up(LINE)
         for i, to in self.copies[Role.RIGHT].items():
             tables = (self.column_at[i] + left, width), (self.term_at[i] + first, length)
-            copy(self.starts[i], *tables, to, CHUNK, CHUNK)
+            copy(self.starts[i], *tables, to, CHUNK)
         with function.loop(0, length, LINE) as k, function.loop(0, width) as j:
             entries = self.copies[Role.RIGHT][self.far] + (j * CHUNK + k)
             peak = self._peaks(self.far)[j]

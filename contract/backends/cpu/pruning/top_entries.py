@@ -1,11 +1,12 @@
 """Finds and lists the *top entries* of a row or a column: those that beat its *cutoff*.
 
-Nothing is sorted. The entries of the line are dealt into groups, and the cutoff is the best entry
+No line is sorted. Its entries are dealt into groups, and the cutoff is the best entry
 of the group that has a given rank. A rank, unlike a mean, is not misled by infinities or masks.
 """
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,13 +16,15 @@ from contract.backends.cpu.pruning.bounds import Preference
 from contract.backends.llvm.builder import BOOL, I64, Function, Value
 from contract.backends.llvm.memory import Pointer, stack
 
+CHUNK = 1408
+"""The most terms in a chunk. A panel of 256 bytes a term then stays in a 512 kB cache."""
 GROUPS, LONGEST_LIST = 32, 96
 """How many groups a line is dealt into, and the most top entries that are listed for it."""
 AHEAD = 6
 """How many entries ahead the reader of a list prefetches. So a list may be read past its end."""
 WORD_BITS, TERM_DTYPE = 64, np.dtype("uint16")
-_RANKED_AT_ONCE = 8
-"""With a counter for each, this many vectors fill 16 registers."""
+_BITS_AT_ONCE = 4
+"""Most masks of top entries have no more bits set than this."""
 
 
 class Lists(NamedTuple):
@@ -40,55 +43,72 @@ class Lists(NamedTuple):
         self.terms[at], self.values[at] = term.resize(TERM_DTYPE), value
 
 
-class Cutoffs(NamedTuple):
+class Cutoffs:
     """Emits the search for the cutoffs of `width` lines, which lie across vectors of `lanes`."""
 
-    prefer: Preference
-    lanes: int
-    width: int
+    def __init__(self, function: Function, prefer: Preference, lanes: int, width: int) -> None:
+        self.function, self.prefer, self.lanes, self.width = function, prefer, lanes, width
+        self._bests = stack(function, prefer.dtype, GROUPS * width)
 
-    def find(
-        self, score: Callable[..., Value], terms: Value, floor: Value, rank: Value, to: Pointer
-    ) -> None:
-        """Store cutoffs, none worse than `floor`. `score(k, j)` gives term k of lines j onwards."""
-        function, (prefer, lanes, width) = floor.function, self
-        bests = stack(function, prefer.dtype, GROUPS * width)
+    def find(self, score: Callable[..., Value], terms: Value, floor: Value) -> None:
+        """Rank the groups, none worse than `floor`. `score(k, j)` is term k of lines j onwards."""
+        function, lanes, width = self.function, self.lanes, self.width
         with function.loop(0, GROUPS * width, lanes) as at:
-            (bests + at).store(floor)
+            (self._bests + at).store(floor)
         with function.loop(0, terms) as k:
-            group = bests + k % GROUPS * width
+            group = self._bests + k % GROUPS * width
             for j in range(0, width, lanes):
-                (group + j).store(prefer.better(score(k, j), (group + j).reload(lanes)))
+                (group + j).store(self.prefer.better(score(k, j), (group + j).reload(lanes)))
         with function.loop(0, width, lanes) as line:
-            self.select(bests + line, GROUPS, width, rank, to + line)
+            self._sort(line)
 
-    def select(
-        self, first: Pointer, count: int, pitch: int, rank: Value | int, to: Pointer
-    ) -> None:
-        """Store, lane by lane, the entry of that `rank` among `count` vectors. The best is 1st."""
-        selection = _selection(self.prefer, self.lanes)
-        first.function.call_subroutine(selection, [first.address, count, pitch, rank, to.address])
+    def of_rank(self, rank: Value) -> Pointer:
+        """Each line's cutoff of this rank, where the best is 1st."""
+        return self._bests + (rank - 1) * self.width
+
+    def median(self, rank: Value) -> Value:
+        """About the median of the lines' cutoffs of this rank. It spoils the ranking."""
+        function, count = self.function, min(GROUPS, self.width)
+        some = stack(function, self.prefer.dtype, count)
+        some.store(self.of_rank(rank).load(count))
+        with function.loop(0, GROUPS) as i:
+            self._bests[i * self.width] = some[i % count]
+        self._sort(0)
+        return self.of_rank(function.constant(GROUPS // 2))[0]
+
+    def _sort(self, line: Value | int) -> None:
+        sorting = _sorting(self.prefer, self.lanes)
+        self.function.call_subroutine(sorting, [(self._bests + line).address, self.width])
 
 
 @functools.lru_cache(maxsize=64)
-def _selection(prefer: Preference, lanes: int) -> Function:
-    """The subroutine that finds the worst entry which fewer than `rank` others beat."""
+def _sorting(prefer: Preference, lanes: int) -> Function:
+    """The subroutine that sorts a vector for each group, lane by lane, with the best first."""
     side, dtype = "min" if prefer.minimises else "max", prefer.dtype
-    function = Function(f"semiring_rank_{side}_{dtype.name}_{lanes}", 5)
-    source, count, pitch, rank, target = function.args
-    vectors, integer = Pointer.to(source, dtype), np.dtype(f"int{8 * dtype.itemsize}")
-    found = function.variable(function.constant(prefer.best, dtype, lanes))
-    with function.loop(0, count, _RANKED_AT_ONCE) as first:
-        own = [(vectors + (first + i) * pitch).load(lanes) for i in range(_RANKED_AT_ONCE)]
-        left = [function.variable(rank.resize(integer).splat(lanes)) for _ in own]
-        with function.loop(0, count * pitch, pitch) as at:
-            other = (vectors + at).load(lanes)
-            for x, places in zip(own, left):  # A true lane extends to -1.
-                places.set(places.get() + prefer.beats(other, x).cast("sext", integer))
-        for x, places in zip(own, left):
-            found.set((places.get() > 0).select(prefer.worse(x, found.get()), found.get()))
-    Pointer.to(target, dtype).store(found.get())
+    function = Function(f"semiring_sort_{side}_{dtype.name}_{lanes}", 2)
+    first, pitch = Pointer.to(function.args[0], dtype), function.args[1]
+    places = [first + pitch * i for i in range(GROUPS)]
+    x = [place.load(lanes) for place in places]
+    for i, j in _sorting_network(range(GROUPS)):
+        x[i], x[j] = prefer.better(x[i], x[j]), prefer.worse(x[j], x[i])
+    for place, vector in zip(places, x):
+        place.store(vector)
     return function
+
+
+def _sorting_network(places: range) -> Iterator[tuple[int, int]]:
+    """The pairs that Batcher's odd-even merge sort compares, for a power of two of places."""
+
+    def merge(places: range) -> Iterator[tuple[int, int]]:
+        if len(places) == 2:
+            yield places[0], places[1]
+            return
+        yield from itertools.chain(merge(places[::2]), merge(places[1::2]))
+        yield from zip(places[1::2], places[2::2])
+
+    if half := len(places) // 2:
+        yield from itertools.chain(*map(_sorting_network, (places[:half], places[half:])))
+        yield from merge(places)
 
 
 def bit_masks(flags: Sequence[Value]) -> list[Value]:
@@ -113,3 +133,27 @@ def set_bits(masks: Pointer, count: Value) -> Iterator[Value]:
         with function.repeat(lambda: rest.get().differs(0)):
             yield i * WORD_BITS + rest.get().intrinsic("cttz", function.constant(True, BOOL))
             rest.set(rest.get() & (rest.get() - 1))
+
+
+@contextlib.contextmanager
+def many_set_bits(mask: Callable[[Value], Value], count: Value) -> Iterator[Value]:
+    """Like `set_bits`, for the masks `mask(i)`, which mostly have a few bits set.
+
+    A loop over one mask's bits ends on a mispredicted branch. So this first writes a fixed number
+    of positions for each mask, and lets the next mask's overwrite those that were not wanted.
+    """
+    function = count.function
+    masks = stack(function, I64, CHUNK // WORD_BITS)
+    positions, found = stack(function, TERM_DTYPE, CHUNK + _BITS_AT_ONCE), function.variable(0)
+    with function.loop(0, count) as i:
+        masks[i] = mask(i)
+    with function.loop(0, count) as i:
+        rest, start = function.variable(masks[i]), found.get()
+        found.set(start + rest.get().intrinsic("ctpop"))
+        with function.loop(start, found.get().max(start + 1), _BITS_AT_ONCE) as at:
+            for u in range(_BITS_AT_ONCE):
+                bit = rest.get().intrinsic("cttz", function.constant(False, BOOL))
+                (positions + at)[u] = (i * WORD_BITS + bit).resize(TERM_DTYPE)
+                rest.set(rest.get() & (rest.get() - 1))
+    with function.loop(0, found.get()) as i:
+        yield positions[i].resize(I64)

@@ -16,6 +16,8 @@ from contract.backends.cpu.pruning import bounds
 pytestmark = pytest.mark.cpu_only
 
 M, K, N = 259, 2003, 267
+WIDE = 1043
+"""With so many columns each row has a reserve, in any dtype."""
 M_PERTURB = -6
 
 
@@ -34,11 +36,11 @@ def dirty_memory():
     mallopt(M_PERTURB, 0)
 
 
-def scores(kind, random):
+def scores(kind, random, n=N):
     """Two matrices in which greater is better, and -inf is zero."""
-    a, b = random.standard_normal((M, K)), random.standard_normal((K, N))
+    a, b = random.standard_normal((M, K)), random.standard_normal((K, n))
     points = random.random((K, 2))
-    distances = -np.linalg.norm(points[:, None] - points[: max(M, N)], axis=-1)
+    distances = -np.linalg.norm(points[:, None] - points[: max(M, n)], axis=-1)
 
     def offsets(x, scale):
         return x + scale * (
@@ -57,9 +59,9 @@ def scores(kind, random):
         "rising": lambda: (np.sort(a, 1), np.sort(b, 0)),
         "opposed": lambda: (np.sort(a, 1), -np.sort(b, 0)),
         "offsets": lambda: (offsets(a, 30), offsets(b, 30)),
-        "offsets that round": lambda: (a * 8, b * 8 + 3e6 * random.standard_normal(N)),
+        "offsets that round": lambda: (a * 8, b * 8 + 3e6 * random.standard_normal(n)),
         "offsets that cancel": lambda: (a * 8 - 2e6, b * 8 + 2e6),
-        "euclidean": lambda: (distances[:, :M].T, distances[:, :N]),
+        "euclidean": lambda: (distances[:, :M].T, distances[:, :n]),
         "sparse": lambda: (sprinkle(a, 0.97, -np.inf), sprinkle(b, 0.97, -np.inf)),
         "masked": lambda: (sprinkle(a, 0.9, -3.4e38), sprinkle(b, 0.9, -3.4e38)),
         "infinite": lambda: (
@@ -78,7 +80,7 @@ def scores(kind, random):
         # More top entries than a list holds, in some lines.
         "periodic": lambda: (
             a + 4 * np.outer(np.arange(M) % 5 == 4, np.arange(K) % 32 < 5),
-            b + 4 * np.outer(np.arange(K) % 32 > 26, np.arange(N) % 5 == 4),
+            b + 4 * np.outer(np.arange(K) % 32 > 26, np.arange(n) % 5 == 4),
         ),
         # The columns' top entries come late in a chunk, and tie with what the dense nest finds.
         "ties after top entries": lambda: (
@@ -121,9 +123,10 @@ def entries(name, dtype, x):
         ("max_min", "int32"),
     ],
 )
-def test_pruned_equals_dense(x64, name, dtype):
+@pytest.mark.parametrize("n", [N, WIDE])
+def test_pruned_equals_dense(x64, name, dtype, n):
     for seed, kind in enumerate(KINDS):
-        a, b = (entries(name, dtype, x) for x in scores(kind, np.random.default_rng(seed)))
+        a, b = (entries(name, dtype, x) for x in scores(kind, np.random.default_rng(seed), n))
         results = {}
         for backend in "kernels", "dense":
             with contract.backend(backend):
@@ -149,6 +152,16 @@ def test_pruned_batches_equal_numpy(unit):
         terms = a[batch, row, :, None] + b[batch]
         assert np.array_equal(np.asarray(value)[batch, row], terms.max(0))
         assert np.array_equal(np.asarray(winner["j"])[batch, row], terms.argmax(0))
+
+
+@pytest.mark.parametrize("kind", ["normal", "ties", "periodic"])
+def test_terms_from_a_reserve_equal_numpy(kind):
+    a, b = (np.float32(x) for x in scores(kind, np.random.default_rng(12), WIDE))
+    a, b = a[:96, :500], b[:500]
+    value, winner = jax.tree.leaves(contract.decode("ij,jk", a, b, semiring="max_plus"))
+    assert np.array_equal(contract.matmul(a, b, semiring="max_plus"), value)
+    assert np.array_equal(value, [(row[:, None] + b).max(0) for row in a])
+    assert np.array_equal(winner, [(row[:, None] + b).argmax(0) for row in a])
 
 
 @pytest.mark.parametrize("hopeless", [slice(0, 0), slice(0, 700), slice(600, 900)], ids=str)
