@@ -16,8 +16,6 @@ class Loop:
     """
 
     body: Program
-    tasks: int = 1
-    """How many threads may share the iterations. With more than one, their outputs must differ."""
 
     def expand(self, fold: Fold, builder: ProgramBuilder) -> None:
         builder.folds.append(fold)

@@ -29,6 +29,7 @@ from contract.ir.program import Labels
 from contract.order import MinFill, find_order
 from contract.planning.equation import Equation, resolve
 from contract.planning.options import Options, numbered
+from contract.planning.reordering import for_limit
 from contract.planning.signature import Signature, is_tuple
 from contract.planning.subscripts import Subscripts
 from contract.primitives.concatenate import map_each
@@ -292,6 +293,10 @@ def _schedule(
         is_searched=options.optimize in ("auto", True) or isinstance(options.optimize, MinFill),
         has_single_terms=not any(is_tuple(types) for _, types in signature.forms),
     )
+    is_free = contraction.is_searched and algebra.commutes and not options.tile
+    if options.limit and is_free and not equation.structures:
+        method = options.optimize if isinstance(options.optimize, MinFill) else MinFill()
+        contraction = for_limit(contraction, options.limit.bytes, method)
     return Schedule(subscripts, signature, options, equation, contraction)
 
 

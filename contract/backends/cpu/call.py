@@ -17,7 +17,7 @@ from jax.interpreters import mlir
 from contract.backends.cpu.deep_sums import split_deep
 from contract.backends.cpu.products.choice import choose
 from contract.backends.cpu.runtime import handler, loading, loop
-from contract.backends.cpu.runtime.arena import lay_out
+from contract.backends.cpu.runtime.arena import ALIGNMENT, lay_out
 from contract.backends.cpu.runtime.launch import Call, Launch, Recipe, fallbacks
 from contract.backends.target import Target
 from contract.ir.loop import Loop
@@ -26,7 +26,9 @@ from contract.ir.program import Buffer, Fold, Program
 
 def scratch_bytes(program: Program) -> int:
     """The bytes of temporary buffers that the program's call asks XLA for."""
-    return lay_out(_staged(program))[1]
+    arena = lay_out(_staged(program))[1]
+    # Beside an arena the results are a tuple, whose table of pointers XLA counts too.
+    return arena and arena + -(-8 * (len(program.results) + 1) // ALIGNMENT) * ALIGNMENT
 
 
 @functools.lru_cache(maxsize=4)

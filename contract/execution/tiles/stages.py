@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from contract.backends.choice import scratch_bytes, why_plain
+from contract.backends.choice import scratch_bytes
 from contract.backends.pausing import collector_paused
 from contract.backends.xla.memory import LOOP_BYTES
 from contract.execution.contraction import Contraction
@@ -27,12 +27,6 @@ _SHARES = (1 / 4, 1 / 16, 1 / 32, 1 / 128, 1 / 256, 1 / 1024)
 _GROUPED_STEPS, _STAGED_STEPS = 30_000, 600_000
 """Bounds on the search in a long network: on its steps times the thresholds that are tried, and on
 its steps times the groups under one threshold."""
-_MOST_CACHED_STEPS = 5000
-"""A longer network is not tiled unasked, since the search would take seconds."""
-_CACHE_BYTES = 8 << 20
-"""Bytes that a CPU keeps in cache. Temporaries far larger are paged in afresh by every call."""
-_CACHE_PREMIUM = 1.25
-"""The factor of extra work that is accepted to keep the temporaries in cache."""
 
 
 class Stage(NamedTuple):
@@ -59,34 +53,20 @@ def in_stages(contraction: Contraction, limit: float, given: Tile) -> list[Stage
         return footprint.of_value(own, tile) + footprint.of_unpacking(own) * bool(tile)
 
     whole = Stage((), *everything, contraction, *choose(contraction, needs, limit, given))
-    if given or contraction.uses_dot or isinstance(contraction, SparseContraction):
+    is_cut = bool(whole.tile) or whole.bytes > limit
+    if given or not is_cut or contraction.uses_dot or isinstance(contraction, SparseContraction):
         return [whole]
 
-    def rank(stages: list[Stage], limit: float) -> tuple[float, int]:
+    def rank(stages: list[Stage]) -> tuple[float, int]:
         looped = sum(cost(stage.group, stage.tile) for stage in stages)
         once = tuple(contraction.steps[i] for stage in stages for i in stage.before)
         peak = max(stage.bytes for stage in stages)
         return max(peak, limit), looped + cost(replace(contraction, steps=once), {})
 
-    def best(limit: float) -> list[Stage]:
-        shares = _SHARES[: max(1, _GROUPED_STEPS // count)]
-        groupings = dict.fromkeys(_groups(contraction, share * limit) for share in shares)
-        few = (each for each in groupings if len(each) * count <= _STAGED_STEPS)
-        options = [[whole], *(_stages(contraction, each, limit) for each in few)]
-        return min(options, key=lambda stages: rank(stages, limit))
-
-    is_cut = bool(whole.tile) or whole.bytes > limit
-    is_cpu_network = contraction.is_packable and contraction.target.platform == "cpu"
-    if (
-        is_cpu_network
-        and count <= _MOST_CACHED_STEPS
-        and min(whole.bytes, limit) > 2 * _CACHE_BYTES
-        and not why_plain(contraction.packed_program, contraction.target)
-    ):
-        peak, work = rank(cached := best(_CACHE_BYTES), _CACHE_BYTES)
-        if peak <= _CACHE_BYTES and work <= _CACHE_PREMIUM * cost(contraction, whole.tile):
-            return cached
-    return best(limit) if is_cut else [whole]
+    shares = _SHARES[: max(1, _GROUPED_STEPS // count)]
+    groupings = dict.fromkeys(_groups(contraction, share * limit) for share in shares)
+    few = (each for each in groupings if len(each) * count <= _STAGED_STEPS)
+    return min([[whole], *(_stages(contraction, each, limit) for each in few)], key=rank)
 
 
 def run_stages(

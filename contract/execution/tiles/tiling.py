@@ -18,6 +18,8 @@ from contract.execution.sweeps.marginals import Targets
 from contract.execution.tiles import footprint, loops, nesting, refusals, stages
 from contract.execution.tiles.choice import Choice, choose
 from contract.execution.tiles.limits import MAX_OPERATIONS, Limit, Tile, blocks, device_memory
+from contract.execution.tiles.nest.value import Nested, in_nest
+from contract.execution.tiles.stages import Stage
 from semiring.algebra import Algebra
 from semiring.elements import Parts
 
@@ -45,7 +47,15 @@ class TiledContraction:
         )
 
     @functools.cached_property
-    def stages(self) -> list[stages.Stage]:
+    def stages(self) -> list[Stage]:
+        return self._nested.stages if self._nested else self._in_stages
+
+    @functools.cached_property
+    def _nested(self) -> Nested | None:
+        return None if self._given else in_nest(self.contraction, self._room)
+
+    @functools.cached_property
+    def _in_stages(self) -> list[Stage]:
         return stages.in_stages(self.contraction, self._room, self._given)
 
     @functools.cached_property
@@ -78,6 +88,8 @@ class TiledContraction:
         contraction = self.contraction
 
         def forward(operands: Operands, captured: Parts) -> Parts:
+            if self._nested:
+                return self._nested.value(operands, captured, self._without_nest)
             return stages.run_stages(contraction, self.stages, operands, captured)
 
         is_as_given = [stage.tile for stage in self.stages] == [self._given]
@@ -98,6 +110,14 @@ class TiledContraction:
         switching = jax.custom_jvp(forward)
         switching.defjvp(in_smaller_tiles)
         return switching(operands, captured)
+
+    def _without_nest(self, operands: Operands, captured: Parts) -> Parts:
+        """The value in XLA's loops, which need more memory than a nest."""
+        needed = self._reserved + max(stage.bytes for stage in self._in_stages)
+        if needed > self.limit.bytes:
+            job = "without kernels it"
+            raise PlanError(refusals.of_memory(self.contraction, job, needed, self.limit))
+        return stages.run_stages(self.contraction, self._in_stages, operands, captured)
 
     def decode(self, operands: Operands, captured: Parts = ()) -> tuple[jax.Array, jax.Array]:
         """As `sweeps.decode`. It shares the gradient's tile if it can, and so its winner."""
