@@ -8,6 +8,7 @@ from typing import Any
 from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
 from contract.api.request import Request
+from contract.backends.pausing import collector_paused
 from contract.planning.subscripts import Subscripts, split
 
 Question = Callable[[Request, Sequence[Any]], Any]
@@ -49,5 +50,5 @@ def answer(
     **keywords: Any,
 ) -> Any:
     request = Request.for_subscripts(subscripts, semiring, options, dtype, **keywords)
-    with error_prefix("einsum", subscripts):
+    with error_prefix("einsum", subscripts), collector_paused():
         return question(request, operands)

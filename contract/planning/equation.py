@@ -120,7 +120,8 @@ class Equation:
         """True if a diagonal must be copied out. A layout reads its diagonals in place."""
         if operand in self.structures:
             return False
-        return len(self.inputs[operand]) < sum(size != 1 for size in self.shapes[operand])
+        shape = self.shapes[operand]
+        return len(self.inputs[operand]) < len(shape) - shape.count(1)
 
     def essential(self, operand: int, array: Any) -> Any:
         """An operand with axes `inputs[operand]`: diagonals taken, and axes of size 1 dropped."""
@@ -128,19 +129,24 @@ class Equation:
             return array
         if self.has_diagonal(operand):
             return array[self._diagonal(operand)]
-        return array.reshape([self.sizes[label] for label in self.inputs[operand]])
+        return _reshaped(array, tuple([self.sizes[label] for label in self.inputs[operand]]))
 
     def restored(self, operand: int, array: Any, fill: Any) -> Any:
         """The inverse of `essential`, with `fill` off the diagonals."""
         if self.has_diagonal(operand):
             return jnp.full(self.shapes[operand], fill).at[self._diagonal(operand)].set(array)
-        return array if operand in self.structures else array.reshape(self.shapes[operand])
+        return array if operand in self.structures else _reshaped(array, self.shapes[operand])
 
     def _diagonal(self, operand: int) -> tuple[Any, ...]:
         labels = self.inputs[operand]
         grids = dict(zip(labels, np.ix_(*(np.arange(self.sizes[label]) for label in labels))))
         pairs = zip(self.axes[operand], self.shapes[operand])
         return tuple(0 if size == 1 else grids[label] for label, size in pairs)
+
+
+def _reshaped(array: Any, shape: Shape) -> Any:
+    """JAX takes some microseconds to find that a shape stays, for each of a network's operands."""
+    return array if array.shape == shape else array.reshape(shape)
 
 
 def resolve(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation:

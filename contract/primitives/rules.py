@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -67,9 +68,12 @@ def typed_like(avals: Sequence[Any], buffers: Iterable[Buffer]) -> list[Any]:
     """The types of results, on the arguments' mesh and varying as they do."""
     model = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
     sharding = model.sharding.update(spec=PartitionSpec())
-    return [
-        jax.core.ShapedArray(*x, sharding=sharding, manual_axis_type=model.mat) for x in buffers
-    ]
+
+    @functools.cache  # A network's hundreds of results have few shapes.
+    def typed(buffer: Buffer) -> Any:
+        return jax.core.ShapedArray(*buffer, sharding=sharding, manual_axis_type=model.mat)
+
+    return list(map(typed, buffers))
 
 
 def with_zeros(results: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:

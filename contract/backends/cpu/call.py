@@ -15,13 +15,17 @@ import numpy as np
 from jax.interpreters import mlir
 
 from contract.backends.cpu.deep_sums import split_deep
-from contract.backends.cpu.products.choice import choose
+from contract.backends.cpu.products.choice import choose, is_network
 from contract.backends.cpu.runtime import handler, loading, loop
 from contract.backends.cpu.runtime.arena import ALIGNMENT, lay_out
 from contract.backends.cpu.runtime.launch import Call, Launch, Recipe, fallbacks
 from contract.backends.target import Target
 from contract.ir.loop import Loop
 from contract.ir.program import Buffer, Fold, Program
+from semiring.caching import Cache
+
+_network_launches: Cache[Launch] = Cache(4096)
+"""The questions about one network share many folds, and so do networks of the same kind."""
 
 
 def scratch_bytes(program: Program) -> int:
@@ -54,6 +58,9 @@ def prepare(
             if (known := chosen.get(key := program.likeness(fold))) is None:
                 if isinstance(fold.reducer, Loop):
                     launch = loop.launch(program, fold, encoded(fold.reducer.body))
+                elif is_network(program) and not fold.is_stencil:
+                    own = functools.partial(choose, program, fold, target)
+                    launch = _network_launches.get((key, target, choose), own)
                 else:
                     launch = choose(program, fold, target)
                 kernels = [numbers.setdefault(recipe, len(numbers)) for recipe in launch.recipes]
@@ -81,7 +88,8 @@ def for_program(program: Program, target: Target) -> Call:
 def lower(ctx: Any, operands: Sequence[Any], call: Call, repeats: int | None = None) -> list[Any]:
     """Emit the call. With `repeats`, all buffers have a leading axis that XLA may cut up."""
     leading, words, extra = () if repeats is None else (repeats,), call.words, None
-    avals = [jax.core.ShapedArray((*leading, *shape), dtype) for shape, dtype in call.results]
+    types = {x: jax.core.ShapedArray((*leading, *x.shape), x.dtype) for x in set(call.results)}
+    avals = list(map(types.__getitem__, call.results))
     if repeats is not None:
         sizes = [x.size * x.dtype.itemsize // repeats for x in (*ctx.avals_in, *avals)]
         words, extra = handler.repeated(words, sizes), _partitionable(repeats, ctx.avals_in, avals)

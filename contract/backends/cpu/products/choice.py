@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+from collections import defaultdict
 from dataclasses import replace
 
 from contract.backends.cpu.host import THREADS, unit_for
@@ -31,12 +31,16 @@ _TASK_CYCLES = 40_000
 """Less work than this is not worth waking a thread for."""
 _TASKS_PER_THREAD = 4
 """With a few tasks each, threads that start late or run slowly still finish together."""
-_ZEROS = itertools.repeat(0)
 _TINY = 512
 """With fewer terms than this, choosing would take longer than any nest."""
 _MANY_BUFFERS, _SMALL = 64, 1 << 14
 """A program with this many buffers is a network. Its folds are too many to choose for, or to need
 further kernels, up to this many terms. The `networks` benchmark set both."""
+
+
+def is_network(program: Program) -> bool:
+    """All that a choice depends on, beside the target and the `likeness` of a dense fold."""
+    return len(program.buffers) >= _MANY_BUFFERS
 
 
 def choose(program: Program, fold: Fold, target: Target) -> Launch:
@@ -58,19 +62,21 @@ def _cheapest(program: Program, fold: Fold, unit: VectorUnit, may_prune: bool) -
             program, fold, unit
         )
         return launch(_tasks(cycles))
-    strides = [view.stride_of for view in (*fold.inputs, *fold.outputs)]
+    views = fold.inputs + fold.outputs
+    strides: dict[int, list[int]] = defaultdict(lambda: [0] * len(views))
+    for position, view in enumerate(views):
+        for label, stride in zip(view.labels, view.strides):
+            strides[label][position] = stride
 
     def axes_of(labels: Labels) -> Axes:
-        inward = labels[::-1]
-        columns = zip(*[map(each.get, inward, _ZEROS) for each in strides])
-        return axes.merged(map(Axis, program.shape(inward), columns))
+        return axes.merged([Axis(program.sizes[k], tuple(strides[k])) for k in labels[::-1]])
 
     if scatter := argmax_scatter.option(program, fold, axes_of):
         return scatter.launch(_tasks(scatter.cycles))
     if may_prune and (sparse := significant_option.launch(program, fold, axes_of)):
         return sparse
     kept, summed = axes_of(fold.kept), axes_of(fold.summed)
-    least = _SMALL if len(program.buffers) >= _MANY_BUFFERS else _TINY
+    least = _SMALL if is_network(program) else _TINY
     if program.extent(fold.kept + fold.summed) < least:
         return across.launch(fold.reducer, kept, summed, traits(fold.reducer, unit)[0], 1)
     options = _thin_options(fold.reducer, kept, summed, unit)
