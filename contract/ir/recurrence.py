@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from contract.cache.results import kept_on_disk
 from contract.ir.program import Buffer
 from contract.ir.reducers.base import Reducer, trace_method
 from contract.ir.reducers.choice import reducer_for
@@ -208,6 +209,7 @@ class TracedRecurrence(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
+@kept_on_disk
 def traced_recurrence(recurrence: Recurrence) -> TracedRecurrence:
     algebra, n = recurrence.algebra, len(recurrence.algebra.dtypes)
     total, times = (replace(reducer_for(algebra, 2, s), is_shortcut=True) for s in (True, False))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from contract.cache.results import kept_on_disk
 from contract.ir.reducers.base import PruningRule, Reducer, trace_method
 from semiring.algebra import Dtypes
 from semiring.elements import Parts
@@ -52,6 +53,7 @@ class TracedReducer:
 
 
 @functools.lru_cache(maxsize=512)
+@kept_on_disk
 def traced(reducer: Reducer) -> TracedReducer:
     counts: list[int] = []
 

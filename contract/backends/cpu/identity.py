@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import json
 import sys
@@ -12,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from contract.backends.cpu import disk
 from contract.backends.llvm.compiler import llvm
+from contract.cache import disk, keys
 
 _CPU_INFO = "/proc/cpuinfo"
 _FIELDS = "vendor_id", "cpu family", "model", "stepping", "flags"
@@ -64,5 +63,4 @@ def _key() -> str | None:
         cpu = [first[name] for name in _FIELDS], np.show_config("dicts")["SIMD Extensions"]
     except (OSError, KeyError):
         return None
-    text = repr((Identity._fields, llvmlite.__version__, llvmlite.__file__, cpu))
-    return hashlib.sha256(text.encode()).hexdigest()
+    return keys.digest(repr((Identity._fields, llvmlite.__version__, llvmlite.__file__, cpu)))

@@ -17,6 +17,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from contract.cache.results import kept_on_disk
 from contract.ir.program import Fold, Labels, ProgramBuilder, View
 from contract.ir.reducers import slopes
 from contract.ir.reducers.base import Inputs, Reducer, argmax_labels
@@ -158,6 +159,7 @@ _tangent_sum = functools.lru_cache(maxsize=512)(TangentSum)
 
 
 @functools.lru_cache(maxsize=512)
+@kept_on_disk
 def _moved_by(base: JointSum, moving: Positions) -> dict[int, Positions]:
     return slopes.moved_by(base.summands, base.dtypes, moving) if moving else {}
 

@@ -9,10 +9,11 @@ import jax
 
 from contract.backends import fallback
 from contract.backends.cpu import host
-from contract.backends.cpu.runtime import handler, keys, modules, table
+from contract.backends.cpu.runtime import handler, modules, table
 from contract.backends.cpu.runtime.launch import Recipe
 from contract.backends.cpu.runtime.modules import Module, Text, module_for
 from contract.backends.locking import once
+from contract.cache import keys
 
 _RUNTIME = Recipe(handler.build_runtime, ())
 

@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import base64
 import functools
-import json
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from contract.backends.cpu import disk, host
-from contract.backends.cpu.runtime import keys
+from contract.backends.cpu import host
+from contract.backends.cpu.identity import Identity, identity
 from contract.backends.cpu.runtime.launch import Recipe
+from contract.backends.llvm import compiler
 from contract.backends.llvm.builder import Function, module_text
 from contract.backends.locking import lock
+from contract.cache import disk, keys
+from contract.cache.results import kept_on_disk
 
 _LIBC = ("malloc", "free", "madvise", "sched_yield")
+_COMPILER = keys.of_files(module.__file__ or "" for module in (compiler, host))
 
 
 class Text(NamedTuple):
@@ -55,20 +58,15 @@ _modules: dict[str, Module] = {}
 
 @functools.lru_cache(maxsize=512)
 def module_for(recipe: Recipe) -> Module:
-    text, *subroutines = _texts(recipe)
+    text, *subroutines = _texts(recipe, identity())
     return _interned(text, tuple(_interned(each, ()) for each in subroutines))
 
 
-def _texts(recipe: Recipe) -> list[Text]:
+@kept_on_disk
+def _texts(recipe: Recipe, _: Identity) -> list[Text]:
     """The text of the recipe's function, and then that of each subroutine."""
-    key = keys.of_text(recipe)
-    if (stored := disk.read(key)) is not None:
-        return [Text(*fields) for fields in json.loads(stored)]
     function = recipe.build(*recipe.arguments)
-    texts = [Text.of(each) for each in (function, *function.subroutines.values())]
-    if key and keys.source_is_unchanged():
-        disk.write(key, json.dumps(texts).encode())
-    return texts
+    return [Text.of(each) for each in (function, *function.subroutines.values())]
 
 
 def _interned(text: Text, subroutines: tuple[Module, ...]) -> Module:
@@ -88,12 +86,17 @@ def load(modules: Iterable[Module]) -> None:
 
 
 def machine_code(texts: list[Text]) -> list[bytes]:
-    found = {text: disk.read(keys.of_machine_code(text.digest)) for text in texts}
+    found = {text: disk.read(_key(text)) for text in texts}
     missing = [text for text, code in found.items() if code is None]
     compiled = dict(zip(missing, host.machine_code([text.read() for text in missing])))
     for text, code in compiled.items():
-        disk.write(keys.of_machine_code(text.digest), code)
+        disk.write(_key(text), code)
     return [found[text] or compiled[text] for text in texts]
+
+
+def _key(text: Text) -> str | None:
+    """The key of a module's machine code. Its text has all the arithmetic, and no address."""
+    return _COMPILER and keys.digest("machine code", _COMPILER, *identity(), text.digest)
 
 
 @functools.cache

@@ -15,7 +15,8 @@ import jax, jax.numpy as jnp, numpy as np
 jax.config.update("jax_num_cpu_devices", 8)
 import contract, semiring
 from contract.backends.cpu import host
-from contract.backends.cpu.runtime import keys, modules
+from contract.backends.cpu.runtime import modules
+from contract.cache import keys
 
 keys._IMPORTED += keys._IMPORT_SECONDS  # The source may have been checked out a moment ago.
 compiled, written = [], []
@@ -70,6 +71,21 @@ def test_processes_fill_one_cache_and_the_next_compiles_only_what_is_damaged(fol
     for path in folder.iterdir():
         path.write_bytes(path.read_bytes()[:-9])
     assert min(counts(script)) >= 2
+
+
+def test_a_new_process_traces_no_built_in_reducer_again():
+    script = """
+from contract.ir import tracing
+
+traces, real = [], tracing.trace_method
+tracing.trace_method = lambda *x: traces.append(x) or real(*x)
+terms = np.float64(a)[:, :, None] + a
+weights = np.exp(terms - np.logaddexp.reduce(terms, 1, keepdims=True))
+got = jax.grad(lambda x: square(x, "log").sum())(a)
+np.testing.assert_allclose(got, weights.sum(2) + weights.sum(0), rtol=1e-4)
+print(len(traces))
+"""
+    assert [int(finish(start(script))[0]) > 0 for _ in range(2)] == [True, False]
 
 
 def test_no_kernel_is_taken_for_another_constant_cpu_or_source(tmp_path):

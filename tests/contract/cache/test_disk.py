@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from contract.backends.cpu import disk
+from contract.cache import disk
 
 CONTENT = bytes(range(256)) * 4
 

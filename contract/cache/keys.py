@@ -1,8 +1,4 @@
-"""Keys for the cache on disk. Each covers all that its entry depends on.
-
-There are two kinds of entry. The text of a kernel is kept under its recipe and our source, which
-saves writing it. Machine code is kept under its text and the host, which saves compiling it.
-"""
+"""Keys for the cache on disk. Each covers all that its entry depends on, such as our source."""
 
 from __future__ import annotations
 
@@ -19,10 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from contract.backends.cpu import disk, host
-from contract.backends.cpu.identity import identity
-from contract.backends.cpu.runtime.launch import Recipe
-from contract.backends.llvm import compiler
+from contract.cache import disk
+from semiring.algebra import Algebra, specialise
+from semiring.builtins import BUILT_IN
 from semiring.expression import Node
 
 _PACKAGES = "contract", "semiring"
@@ -35,7 +30,7 @@ def digest(*texts: str) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
-def _of_files(paths: Iterable[str]) -> str | None:
+def of_files(paths: Iterable[str]) -> str | None:
     """A hash of these files, or None if there are none to read, as in a frozen application."""
     hashes = []
     try:
@@ -57,8 +52,7 @@ _FILES = sorted(
     for name in names
     if name.endswith(".py")
 )
-_SOURCE = _of_files(_FILES)
-_COMPILER = _of_files(module.__file__ or "" for module in (compiler, host))
+_SOURCE = of_files(_FILES)
 
 
 def source_is_unchanged() -> bool:
@@ -69,21 +63,16 @@ def source_is_unchanged() -> bool:
         return False
 
 
-def of_machine_code(text_digest: str) -> str | None:
-    """The key of a module's machine code. Its text has all the arithmetic, and no address."""
-    return _COMPILER and digest("machine code", _COMPILER, *identity(), text_digest)
-
-
-def of_text(recipe: Recipe) -> str | None:
-    """The key of a kernel's text, or None if the recipe means nothing to another process."""
+def of_call(name: str, arguments: tuple[Any, ...]) -> str | None:
+    """The key of a function's result, or None if the arguments mean nothing in another process."""
     if _SOURCE is None:
         return None
     try:
-        spelling = repr(_spelled(recipe))
+        spelling = repr(_spelled(arguments))
     except _NotPlainError:
         return None
     libraries = repr((sys.version, np.__version__, jax.__version__, jax.enable_x64.value))
-    return digest("text", _SOURCE, libraries, *identity(), spelling)
+    return digest(name, _SOURCE, libraries, spelling)
 
 
 class _NotPlainError(Exception):
@@ -96,6 +85,8 @@ def _spelled(value: Any) -> Any:
         return value
     if isinstance(value, Node):
         return ["node", value.digest]
+    if isinstance(value, Algebra) and _is_built_in(value):
+        return ["algebra", value.name, _spelled(value.result_dtypes), value.written_one]
     if isinstance(value, np.dtype):
         return ["dtype", value.name]
     if isinstance(value, np.generic):
@@ -112,6 +103,17 @@ def _spelled(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
         return [kind, *(_spelled(getattr(value, each.name)) for each in dataclasses.fields(value))]
     raise _NotPlainError
+
+
+def _is_built_in(algebra: Algebra) -> bool:
+    """True if our source alone defines its arithmetic, and the derivatives of that."""
+    if (ring := BUILT_IN.get(algebra.name)) is None or algebra.is_tuple:
+        return False
+    try:
+        own = specialise(ring, algebra.result_dtypes)[0]
+    except (TypeError, ValueError):  # A user's semiring of that name may take other dtypes.
+        return False
+    return algebra is own or algebra is own.for_einsum
 
 
 def _name(definition: Any) -> str:

@@ -10,24 +10,27 @@ import numpy as np
 
 import semiring
 from contract.backends.cpu.products import across, along
-from contract.backends.cpu.runtime import keys
 from contract.backends.cpu.runtime.launch import Recipe
 from contract.backends.llvm.roles import Role
 from contract.backends.target import UNITS
+from contract.cache import keys
 from contract.ir.program import Buffer
 from semiring.algebra import specialise
+from semiring.builtins import LOG, MAX_PLUS
 from semiring.expression import trace
 
-F32, F64 = np.dtype("float32"), np.dtype("float64")
+F16, F32, F64 = map(np.dtype, ("float16", "float32", "float64"))
 
 
 def key(*arguments, build=across.build):
-    return keys.of_text(Recipe(build, arguments))
+    return keys.of_call("text", (Recipe(build, arguments),))
 
 
 def values():
     functions = lambda x: x + 1, lambda x: x + 2, lambda x: x * 0.0, lambda x: x * -0.0, jnp.exp
+    algebras = [specialise(ring, (d,))[0] for ring in (LOG, MAX_PLUS) for d in (F16, F32)]
     return [
+        *(each for algebra in algebras for each in (algebra, algebra.for_einsum)),
         *(None, 0, 0.0, -0.0, False, "0", b"0", np.int32(0), np.float32(0), F32, F64, "float32"),
         *((), ((),), (1, 2), range(1, 3), ((1,), 2), ((1, 2),), ((), F32), Buffer((), F32), *Role),
         *(*UNITS.values(), dataclasses.replace(UNITS["avx2"], widest_tile=2)),
@@ -46,8 +49,20 @@ def test_keys_are_equal_just_for_the_same_values():
 
 def test_what_is_not_plain_data_of_ours_has_no_key():
     own = dataclasses.make_dataclass("Own", [], frozen=True)
-    algebra = specialise(semiring.get("max_plus"), (F32,))[0]
-    for value in algebra, own(), object(), key, lambda: 0, np.zeros(2), [1], {1: 2}:
+    rings = [
+        semiring.Semiring(name, add=jnp.maximum, mul=lambda a, b: a + 2 * b, zero=-np.inf, one=0)
+        for name in ("own", "max_plus")
+    ]
+    for value in (
+        *(specialise(ring, (F32,))[0] for ring in rings),
+        own(),
+        object(),
+        key,
+        lambda: 0,
+        np.zeros(2),
+        [1],
+        {1: 2},
+    ):
         assert key((1, value)) is None
 
 
