@@ -92,7 +92,7 @@ def convert(x: Any, dtype: np.dtype, *, extended: bool) -> jax.Array:
     uint8 and uint16 hold pixels, so their largest value is infinite only beside unsigned integers.
     """
     if isinstance(x, jax.core.Tracer) and x.dtype == dtype and not x.weak_type:
-        return x  # type: ignore[return-value]  # JAX is slow to find that nothing changes.
+        return x  # JAX is slow to find that nothing changes.
     x = jnp.asarray(x)
     if dtype.kind == "b" and x.dtype.kind == "c":  # A cast would drop the imaginary part.
         return x != 0
