@@ -59,18 +59,22 @@ class Matrix(NamedTuple):
         is_edge = self.weights > -np.inf
         return jnp.zeros(self.size, bool).at[self.pattern.columns].max(is_edge, mode="drop")
 
-    def routes_to(self, vertex: Any, mean: Any, potentials: Any) -> Any:
-        """Each vertex's first edge on a best route to `vertex` in the matrix less `mean`, or -1.
-
-        With the potentials no edge gains, but for rounding, which is cut off. So no cycle does.
-        """
+    def reduced(self, mean: Any, potentials: Any) -> Matrix:
+        """The matrix less `mean`, with each edge's change of potential, which no cycle feels."""
         if self.pattern is None:
-            weights, starts, ends, indices = self.weights.T, potentials, potentials[:, None], []
+            starts, ends = potentials[:, None], potentials
         else:
-            rows, columns, _, by_column = self.pattern
-            starts, ends = (potentials.at[x].get(mode="clip") for x in (rows, columns))
-            weights, indices = self.weights, [x[None] for x in by_column]
-        reduced = jnp.minimum((weights - mean) + (ends - starts), 0).reshape(1, -1)
-        algebra = specialise(MAX_PLUS, (reduced.dtype,))[0]
+            starts, ends = (potentials.at[x].get(mode="clip") for x in self.pattern[:2])
+        return self._replace(weights=(self.weights - mean) + (ends - starts))
+
+    def routes_to(self, vertex: Any) -> Any:
+        """Each vertex's first edge on a best route to `vertex`, or -1.
+
+        No edge may gain but for rounding, which is cut off. So no cycle does.
+        """
+        weights = self.weights.T if self.pattern is None else self.weights
+        indices = [] if self.pattern is None else [x[None] for x in self.pattern.by_column]
+        losses = jnp.minimum(weights, 0).reshape(1, -1)
+        algebra = specialise(MAX_PLUS, (losses.dtype,))[0]
         search = Search(algebra, self.size, len(indices), True, self.target)
-        return search(reduced, jnp.zeros(1, reduced.dtype), vertex[None], *indices)[-1][0]
+        return search(losses, jnp.zeros(1, losses.dtype), vertex[None], *indices)[-1][0]

@@ -19,7 +19,7 @@ def eigenpair(matrix: Matrix) -> tuple[Any, Any]:
     fixed = matrix._replace(weights=lax.stop_gradient(matrix.weights))
     peaks, policy = fixed.times(jnp.zeros(matrix.size, matrix.weights.dtype))
     is_spoilt = ~(peaks < np.inf).all()
-    mean, cycle, potentials = best_cycle(fixed, policy, is_spoilt)
+    mean, cycle, reduced = best_cycle(fixed, policy, is_spoilt)
     has_cycle, is_on_cycle = mean > -np.inf, cycle >= 0
     mean = jnp.where(has_cycle, mean, 0)
 
@@ -30,7 +30,7 @@ def eigenpair(matrix: Matrix) -> tuple[Any, Any]:
 
     candidates = lax.cond(has_cycle, lambda: is_on_cycle, lambda: ~fixed.is_entered())
     root = lax.argmax(candidates, 0, INDEX)
-    edges = fixed.routes_to(root, mean, potentials)
+    edges = reduced.routes_to(root)
     ends, weights = matrix.follow(edges)
     has_edge = edges >= 0
     gains = jnp.where(has_edge, weights - value, 0)

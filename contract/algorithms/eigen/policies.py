@@ -23,6 +23,8 @@ _ROUNDINGS = 4
 """A vertex moves only if it gains more than this many roundings of the numbers involved."""
 _SPARE_ROUNDS = 1000
 """With twice as many rounds as vertices and these, only rounding could keep the policy moving."""
+_COARSE = 64
+"""Potentials this many times the best cycle's weights may round away the gain of a better one."""
 
 
 class Cycle(NamedTuple):
@@ -33,8 +35,32 @@ class Cycle(NamedTuple):
     potentials: Any
 
 
-def best_cycle(matrix: Matrix, policy: Any, is_skipped: Any) -> Cycle:
-    """The search starts from `policy`. If it `is_skipped`, it finds no cycle."""
+def best_cycle(matrix: Matrix, policy: Any, is_skipped: Any) -> tuple[Any, Any, Matrix]:
+    """The mean and the edges of a `Cycle`, and the reduced matrix, in which no edge gains.
+
+    The search starts from `policy`. If it `is_skipped`, it finds no cycle. A huge edge on no good
+    cycle makes huge potentials. A second search then runs on the reduced matrix, which lacks it.
+    """
+    mean, edges, potentials = _iterated(matrix, policy, is_skipped)
+    has_cycle = mean > -np.inf
+    scale = jnp.where(edges >= 0, abs(matrix.follow(edges)[1]), 0).max()
+    is_coarse = has_cycle & (potentials.max() > _COARSE * scale)
+    shift = jnp.where(has_cycle, mean, 0)
+
+    def refined() -> Cycle:
+        found = _iterated(matrix.reduced(shift, potentials), policy, ~is_coarse)
+        roots, weights = jnp.zeros_like(edges), matrix.follow(found.edges)[1]
+        own = _means(roots, found.edges >= 0, weights)[0]
+        is_better = own > mean
+        own_edges = jnp.where(is_better, found.edges, edges)
+        return Cycle(jnp.where(is_better, own, mean), own_edges, found.potentials)
+
+    best = lax.cond(is_coarse, refined, lambda: Cycle(mean, edges, jnp.zeros_like(potentials)))
+    reduced = matrix.reduced(jnp.where(has_cycle, best.mean, 0), potentials)
+    return best.mean, best.edges, reduced.reduced(0, best.potentials)
+
+
+def _iterated(matrix: Matrix, policy: Any, is_skipped: Any) -> Cycle:
     n, eps = matrix.size, np.finfo(matrix.weights.dtype).eps
 
     def round_(state: Any) -> Any:

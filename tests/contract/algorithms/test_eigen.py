@@ -60,6 +60,18 @@ def test_the_pair_solves_the_equation(is_sparse, kernels_or_plain):
 
 
 @slow
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_huge_edge_on_no_cycle_hides_no_better_cycle(is_sparse):
+    for seed in range(3, 40, 7):
+        inner, a = matrix(seed)[:22, :22], np.full((24, 24), -INF, np.float32)
+        a[:22, :22], a[:22:3, 22], a[22, 23] = inner, 0, 1e8
+        given = listed(a, -INF, padded=a.size) if is_sparse else a
+        value, vector = map(np.float64, eigen(given, semiring="max_plus"))
+        np.testing.assert_allclose(value, karp(inner), rtol=0, atol=1e-5)
+        np.testing.assert_allclose((a + vector).max(1), value + vector, rtol=0, atol=1e-4)
+
+
+@slow
 def test_gradients_mark_the_cycle_and_the_routes(kernels_or_plain):
     a = np.float32([[9, 1, INF, INF], [INF, INF, 2, 8], [3, 7, INF, INF], [4, INF, INF, INF]])
     of_value, of_vector = jax.jacrev(lambda x: eigen(x, semiring="min_plus"))(a)
