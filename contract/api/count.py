@@ -125,12 +125,18 @@ def _integers(x: Any, position: int) -> np.ndarray:
         x = np.array(x, object) if isinstance(x, list | tuple) else np.asarray(jax.device_get(x))
     if x.dtype.kind in "biu" or not x.size:
         return x
-    others = (type(y).__name__ for y in x.flat if not isinstance(y, numbers.Integral | np.bool_))
+    others = (type(y).__name__ for y in x.flat if not _is_integer(y))
     if kind := next(others, None):
         raise TypeError(
             f"operand {position} holds a {kind}. Pass a rectangular array of integers or booleans."
         )
     return np.array(list(map(int, x.flat)), object).reshape(x.shape)
+
+
+def _is_integer(x: Any) -> bool:
+    if isinstance(x, np.generic | np.ndarray | jax.Array):
+        return x.dtype.kind in "biu" and not x.shape
+    return isinstance(x, numbers.Integral)
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -52,9 +52,13 @@ def _dividing(algebra: Algebra) -> Callable[[Any, Any], Any]:
         is_zero = value == zero
         value = jnp.where(is_zero, 1, value)
         if algebra.known_mul is Known.TIMES:
-            exact = x.astype(float) / value.astype(float) if x.dtype.kind in "iu" else x / value
+            x, value = (y.astype(float) if y.dtype.kind in "iu" else y for y in (x, value))
+            # XLA multiplies by the reciprocal, and that of a huge value would be flushed to 0.
+            scale = jnp.where(abs(value) > 1, *map(value.dtype.type, (0.25, 1)))
+            exact = x * scale / (value * scale)
         elif algebra.saturates and x.dtype.kind == "i":
-            exact = saturating_add(x, -value, zero)
+            # Unlike negation, the complement exchanges the infinities and keeps the rest finite.
+            exact = ~saturating_add(~x, value, ~zero)
         else:
             exact = jnp.where(x == zero, zero, x - value)
         return jnp.where(is_zero, zero.astype(exact.dtype), exact)

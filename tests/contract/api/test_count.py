@@ -39,6 +39,7 @@ def test_entries_as_users_write_them():
     assert contract.count("i,i", [2**63, -1], np.uint64([2**64 - 1, 1])) == 2**127 - 2**63 - 1
     assert contract.count("i,i->", [True, np.True_], jax.numpy.int8([-128, -3])) == -131
     assert contract.count("i,i->", [-(10**400), 0], np.int64([-(2**63), 5])) == 10**400 * 2**63
+    assert contract.count("i,i->", [jax.numpy.int8(2), np.array(3)], [2**70, 1]) == 2**71 + 3
     assert contract.count("i,i->", [0, 0], [1, 2]) == contract.count("i,", [], 7) == 0
 
 

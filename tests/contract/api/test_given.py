@@ -163,6 +163,17 @@ def test_normalizing_integers_and_half_floats():
     assert ask(np.zeros(0), semiring="log")["i"].shape == (0,)
 
 
+@pytest.mark.slow
+def test_normalizing_at_the_ends_of_the_range(lowering):
+    def ask(x, name):
+        return contract.marginals("i->", x, semiring=name, normalize=True)[0].tolist()
+
+    close(ask(np.float32([1e38, 2e38]), "plus_times"), [1 / 3, 2 / 3])
+    assert ask(np.int8([-127, -128]), "max_plus") == [0, -128]
+    assert ask(np.int8([-127, -126, 0, 127]), "min_plus") == [0, 1, 127, 127]
+    assert ask(np.int8([-128, 1]), "min_plus")[1] == 127
+
+
 def test_new_evidence_compiles_nothing(caplog):
     net = network(1, "log", **MANY)
     ask = partial(contract.einsum, *net.arguments(), semiring="log")
