@@ -23,9 +23,11 @@ from contract.api.jobs import Sharded, run_on_elements, value_job
 from contract.api.outer import OuterArgument
 from contract.api.plan import BasePlan
 from contract.api.request import Request
+from contract.api.restating import restated
 from contract.backends.target import Target
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Region
+from contract.execution.evidence.absent import COUNT
 from contract.execution.operations import Operations
 from contract.execution.sweeps.decode import merged, ranks
 from contract.execution.sweeps.sample import gumbel, minimises

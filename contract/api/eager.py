@@ -25,7 +25,7 @@ from semiring.definition import Semiring
 from semiring.registry import get
 from semiring.tempering import tempered
 
-_MOST_OPERANDS = 8
+MOST_OPERANDS = 8
 """The most operands on the fast path. More may be worth packing into one transfer."""
 _MOST_NARROWED = 1 << 20
 """A larger array is copied only after the checks, which may refuse the job."""
@@ -87,7 +87,7 @@ def _with_fast_path(call: Callable[..., Any], ring: Semiring) -> Callable[..., A
     as_they_are, narrowed = (_EXACT, _EXACT) if ring.zero is False else (_NARROW, _ANY)
 
     def either(*operands: Any, **scalars: float) -> Any:
-        if len(operands) > _MOST_OPERANDS:
+        if len(operands) > MOST_OPERANDS:
             return call(*operands, **scalars)
         for x in operands:
             if (kind := type(x)) not in _on_device and isinstance(x, Structured):

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from contract.api.eager import MOST_OPERANDS
 from contract.api.executor import is_guarded
-from contract.execution.evidence import FREE, has_one_index
+from contract.execution.evidence.masks import FREE, has_one_index
 from contract.ir.program import Labels
 from contract.ir.reducers.base import MAX_INDEX
+from contract.planning.equation import Shape, resolve
 from contract.planning.schedule import Schedule
-from contract.planning.subscripts import Name
+from contract.planning.subscripts import Name, Subscripts
 
 Given = Mapping[Name, Any]
 """An index for each of some labels."""
@@ -52,6 +55,37 @@ def with_evidence(schedule: Schedule, given: Given) -> tuple[Schedule, Any]:
         return schedule, None
     found = jax.device_put(evidence) if is_guarded() else evidence
     return schedule, _with_traced(found, traced) if traced else found
+
+
+def as_argument(
+    given: Any, subscripts: Subscripts, operands: Sequence[Any]
+) -> tuple[tuple[Name, ...], np.ndarray] | None:
+    """Evidence as labels and an array of their indices, for the fast path of eager calls.
+
+    That takes the indices for traced ones, so this is None unless they are known to be in range.
+    """
+    if type(given) is not dict or not given or len(operands) >= MOST_OPERANDS or is_guarded():
+        return None
+    if any(isinstance(x, jax.core.Tracer) for x in operands):
+        return None
+    try:
+        names, sizes = _named(subscripts, frozenset(given), *[x.shape for x in operands])
+        indices = [x if type(x := given[name]) is int else _as_index(name, x) for name in names]
+    except (AttributeError, TypeError, ValueError):
+        return None  # The slow path says what is wrong.
+    if all(type(index) is int and FREE <= index < size for index, size in zip(indices, sizes)):
+        return names, np.array(indices, np.int32)
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _named(
+    subscripts: Subscripts, names: frozenset[Name], *shapes: Shape
+) -> tuple[tuple[Name, ...], list[int]]:
+    """The names in the order of their labels, and the indices that each may take."""
+    equation = resolve(subscripts, shapes)
+    labels, ordered = zip(*sorted(zip(equation.labels_of(names, "given="), names)))
+    return ordered, [min(equation.sizes[label], MAX_INDEX) for label in labels]
 
 
 def _as_index(name: Name, index: Any) -> Any:

@@ -7,9 +7,10 @@ from typing import Any
 
 from contract.api.eager import fast_call
 from contract.api.errors import error_prefix
+from contract.api.given import as_argument
 from contract.api.request import Request
 from contract.backends.pausing import collector_paused
-from contract.planning.subscripts import Subscripts, split
+from contract.planning.subscripts import Name, Subscripts, split
 
 Question = Callable[[Request, Sequence[Any]], Any]
 """A function of the request and the operands. It keys the fast path's cache."""
@@ -33,9 +34,12 @@ def ask(
     """
     subscripts, operands = split(arguments)
     optimize, max_bytes, tile, precision = options
-    is_bare = max_bytes is tile is precision is dtype is given is outer is run is None
-    if is_bare and optimize is _AUTO:
-        return fast_call(answer, (question, subscripts, (), None), semiring)(*operands, *more)
+    if max_bytes is tile is precision is dtype is outer is run is None and optimize is _AUTO:
+        if given is None:
+            return fast_call(answer, (question, subscripts, (), None), semiring)(*operands, *more)
+        if evidence := as_argument(given, subscripts, operands):
+            call = fast_call(_answer_given, (question, subscripts, evidence[0]), semiring)
+            return call(evidence[1], *operands, *more)
     keywords = {"given": given, "outer": outer, "run": run}
     return answer(question, subscripts, options, dtype, semiring, *operands, *more, **keywords)
 
@@ -52,3 +56,11 @@ def answer(
     request = Request.for_subscripts(subscripts, semiring, options, dtype, **keywords)
     with error_prefix("einsum", subscripts), collector_paused():
         return question(request, operands)
+
+
+def _answer_given(
+    question: Question, subscripts: Subscripts, names: tuple[Name, ...], semiring: Any, *arrays: Any
+) -> Any:
+    """The first array has an index for each of the `names`."""
+    given = dict(zip(names, arrays[0]))
+    return answer(question, subscripts, (), None, semiring, *arrays[1:], given=given)

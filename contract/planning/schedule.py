@@ -15,8 +15,8 @@ import numpy as np
 from contract.backends.pausing import collector_paused
 from contract.backends.xla.tiny import MOST_FOLDS
 from contract.errors import PlanError
-from contract.execution import evidence
 from contract.execution.contraction import Contraction, Outer
+from contract.execution.evidence import absent, masks, slices
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.sparse.runner import SparseRunner
 from contract.execution.step_builder import Operands, Packed
@@ -68,11 +68,30 @@ class Schedule:
         """The same steps for evidence on these labels."""
         return _observing(self, labels)
 
-    def conditioned(self, runner: Any, given: Any) -> Any:
-        """`runner` for only the terms that agree with an `Accepted.evidence`."""
+    def conditioned(self, runner: Any, given: Any, counter: Any = None) -> Any:
+        """`runner` for only the terms that agree with an `Accepted.evidence`.
+
+        A runner on a mesh comes with its `counter`, as `Absent` takes it.
+        """
         if given is None:
             return runner
-        return evidence.Conditioned(runner, self.contraction, self.observed, given)
+        masked = masks.Conditioned(runner, self.contraction, self.observed, given)
+        if absent.is_needed(self.contraction, self.observed):
+            return absent.Absent(
+                masked, counter or (lambda: runner.converted(absent.counting_algebra()))
+            )
+        return slices.Sliced(masked, self._sliced) if not counter and self._sliced else masked
+
+    @functools.cached_property
+    def _sliced(self) -> TiledContraction | None:
+        """The runner of the slices at the observed labels. Tiles and limits are for the whole."""
+        own, options = self.contraction, self.options
+        if options.limit or options.tile or not slices.pays(own, self.observed):
+            return None
+        optimize = options.optimize if own.algebra.commutes else None
+        own = slices.without(own, self.observed, functools.partial(_order, optimize=optimize))
+        sliced = TiledContraction(own, Limit.of(None), {}, self._copied_bytes())
+        return None if sliced.refusal else sliced
 
     def block(self, sizes: Mapping[int, int], reserved: int = 0) -> Schedule:
         """The same steps on a block with these sizes, under tiles and limits of its own."""
@@ -209,7 +228,8 @@ class Schedule:
         return (
             footprint.of_operands(own, copies)
             + footprint.of_arrays(own, own.output) * is_converted_back
-            + evidence.reserved_bytes(own, self.observed)
+            + masks.reserved_bytes(own, self.observed)
+            + absent.reserved_bytes(own, self.observed)
         )
 
 

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from contract.extend import (
+    COUNT,
     Accepted,
     PlanError,
     Schedule,
@@ -18,8 +19,10 @@ from contract.extend import (
     execute,
     like_operands,
     like_output,
+    restated,
     sharding_of,
 )
+from semiring.builtins import MAX_PLUS
 from shard import edges, meshes
 from shard.contraction import ShardedContraction
 from shard.partition import FrozenPartition, cheapest_layout, frozen, requested_layout
@@ -107,7 +110,11 @@ def _on_mesh(job: Callable[..., Any], own: ShardedContraction, sharded: Sharded,
         for i in blocks:  # The edges that `place` added are put back later, with no data moved.
             count = whole.equation.stored_shapes[i][-1]
             given[i] = jax.tree.map(lambda x, count=count: x[..., :count], given[i])
-        runner = whole.conditioned(replace(own, blocks=blocks), evidence)
+
+        def counter() -> ShardedContraction:
+            return replace(restated(own, MAX_PLUS, (COUNT,)), blocks=blocks)
+
+        runner = whole.conditioned(replace(own, blocks=blocks), evidence, counter)
         return job(whole, runner, whole.operands(given), *rest)
 
     if sharded is Sharded.LIKE_OUTPUT:

@@ -41,7 +41,7 @@ class TiledContraction:
 
     def converted(self, algebra: Algebra) -> TiledContraction:
         """The same steps in `algebra`, with room reserved for converted copies of the operands."""
-        own = replace(self.contraction, algebra=algebra)
+        own = replace(self.contraction, algebra=algebra, outer=None)
         return TiledContraction(
             own, self.limit, self._given, self._reserved + footprint.of_operands(own)
         )

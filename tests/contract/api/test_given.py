@@ -310,3 +310,114 @@ def test_unused_marginals_compile_on_the_plain_lowering():
     with contract.backend("plain"):
         first = jax.jit(lambda x: contract.marginals(*net.arguments(x), semiring="max_plus")[0])
         close(first(net.tables), net.onto(net.scopes[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "output"), [("max_plus", (0, 3)), slow("log", ()), slow("plus_times", (1, 2))]
+)
+def test_large_labels_are_sliced_or_masked_to_the_same_results(name, output):
+    random, sizes = np.random.default_rng(0), (17, 12, 14, 13)
+    scopes, zero = [(0, 1), (1, 2), (2, 3), (3, 0), (2,)], 0 if name == "plus_times" else -INF
+    tables = [random.random([sizes[k] for k in scope], np.float32) for scope in scopes]
+    arguments = [*(x for pair in zip(tables, scopes) for x in pair), output]
+    a, b, c, d, e = map(np.float64, tables)
+    mul = np.multiply if name == "plus_times" else np.add
+    every = mul(
+        mul(a[:, :, None, None], b[:, :, None]), mul(mul(c, e[:, None]), d.T[:, None, None])
+    )
+    assert contract.plan(*arguments, semiring=name, given={0: 0, 2: 0}).schedule._sliced
+    for given in {0: 16, 2: 5}, {2: 0, 0: -1}:
+        (i, _, k, _), ask = np.indices(sizes), {"semiring": name, "given": given}
+        terms = np.where(((i == given[0]) | (given[0] < 0)) & (k == given[2]), every, zero)
+        tables[4][...] = np.where(np.arange(14) == given[2], e, NAN)
+        close(contract.einsum(*arguments, **ask), summed(name, terms, output))
+        if name == "max_plus":
+            value, winner = contract.decode(*arguments, **ask)
+            best = terms.transpose(0, 3, 1, 2).reshape(17, 13, -1).argmax(-1)
+            expected = np.where(terms.max((1, 2)) > -INF, np.divmod(best, 14), -1)
+            np.testing.assert_array_equal([winner[1], winner[2]], expected)
+            close(value, terms.max((1, 2)))
+        else:
+            found = contract.marginals(*arguments, **ask)
+            close(found[1], summed(name, terms, [1, 2])), close(found[4], summed(name, terms, [2]))
+            for label, x in contract.marginals(*arguments, **ask, of=[0, 1, 2]).items():
+                close(x, summed(name, terms, [label]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [[3, 0, 69], [3, -1, 70]])
+def test_a_batch_of_evidence_on_large_labels_trains(rows):
+    a, b = np.random.default_rng(0).normal(size=(2, 70, 70)).astype(np.float32)
+
+    def likelihood(a, j):
+        return contract.einsum("ij,jk->", a, b, semiring="log", given={"j": j})
+
+    values, slopes = jax.vmap(jax.value_and_grad(likelihood), (None, 0))(a, np.array(rows))
+    for j, value, slope in zip(rows, values, slopes):
+        terms = np.where(
+            (np.arange(70) == j)[:, None] | (j < 0), np.float64(a)[:, :, None] + b, -INF
+        )
+        close(value, total := summed("log", terms, []))
+        close(slope, np.exp(summed("log", terms, [0, 1]) - total) if j < 70 else 0)
+
+
+@pytest.mark.slow
+def test_the_k_best_among_slices():
+    a, b = np.random.default_rng(0).normal(size=(2, 70, 70)).astype(np.float32)
+    ring = semiring.top_k("max_plus", 3)
+    scores, at = contract.decode("ij,jk->i", a, b, semiring=ring, given={"i": 4, "j": 9})
+    best = np.argsort(-b[9])[:3]
+    close(np.array(scores)[:, 4], a[4, 9] + b[9, best])
+    assert (at["k"][:, 4].tolist(), at["j"][:, 4].tolist()) == (best.tolist(), [9] * 3)
+    assert (np.delete(at["j"], 4, 1) == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("band", "max_plus"), slow("band", "log"), slow("sparse", "log"), slow("sparse", "max_plus")],
+)
+def test_a_nan_in_only_excluded_terms_of_a_structure_reaches_nothing(kind, name):
+    random = np.random.default_rng(0)
+    diagonals, v = random.normal(size=(2, 6)), random.normal(size=(6, 3)).astype(np.float32)
+    matrix = contract.banded(np.float32(diagonals), (0, 1))
+    dense = np.asarray(matrix.todense(-INF))
+    if kind == "sparse":
+        rows, columns = np.nonzero(dense > -INF)
+        matrix = contract.sparse(dense[rows, columns], rows, columns, (6, 6))
+    # Row 2 has the columns 2 and 3, so only the last NaN is in a kept term.
+    v[0, 0] = v[5, 1] = v[3, 2] = NAN
+    terms = np.full((6, 3), -INF)
+    terms[2:4] = dense[2, 2:4, None] + v[2:4]
+    ask = {"semiring": name, "given": {"i": 2}}
+    with np.errstate(invalid="ignore"):
+        expected = (np.max if name == "max_plus" else np.logaddexp.reduce)(terms, axis=0)
+    close(contract.einsum("ij,jk->k", matrix, v, **ask), expected)
+    if name == "max_plus":
+        winner = contract.decode("ij,jk->k", matrix, v, **ask)[1]["j"]
+        assert winner.tolist() == [*terms[:, :2].argmax(0), -1]
+        return
+    close(contract.marginals("ij,jk->k", matrix, v, **ask)[1], terms)
+    draws = contract.sample(jax.random.key(0), "ij,jk->k", matrix, v, shape=9, **ask)["j"]
+    assert np.isin(draws[:, :2], [2, 3]).all() and (draws[:, 2] == -1).all()
+    slope = jax.grad(lambda v: contract.einsum("ij,jk->k", matrix, v, **ask)[0])(v)
+    close(slope[:, 0], np.exp(terms[:, 0] - expected[0]))
+
+
+@pytest.mark.slow
+def test_an_infinity_in_only_excluded_terms_of_a_band_spoils_no_ordinary_gradient():
+    band, v = contract.banded(np.float32([[1, 2, 3]]), (0,)), np.float32([INF, 5, NAN])
+    total = jax.value_and_grad(lambda v: contract.einsum("ij,j->", band, v, given={"i": 1}))
+    value, slope = total(v)
+    assert (value, slope.tolist()) == (10, [0, 2, 0])
+
+
+@pytest.mark.slow
+def test_a_nan_in_only_excluded_terms_spoils_no_marginal_map():
+    values, u = np.float32([1, 2, 3, 4]), np.float32([NAN, 5, 1])
+    for matrix in [
+        contract.sparse(values, [0, 1, 2, 2], [0, 1, 1, 2], (3, 3)),
+        contract.banded(values[None, :3], (0,)),
+    ]:
+        ask = {"semiring": "log", "given": {"j": 1}, "outer": ("max_plus", "i")}
+        value, winner = contract.decode("ij,i->", matrix, u, **ask)
+        assert (value, winner["i"]) == (7, 1)

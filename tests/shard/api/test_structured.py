@@ -132,6 +132,12 @@ def test_a_graph_is_decoded_with_evidence_and_takes_scipy():
     assert_array_equal(winner["j"], reference.winners("max_plus", "ij,j->i", whole, v)["j"])
     seen = shard.einsum("ij,j->i", matrix, v, given={"j": 2}, partition={"j": "x"}, **options)
     assert_allclose(seen, whole[:, 2] + v[2], atol=1e-6)
+    v[2] = np.nan  # It reaches only the rows that have an edge in that column.
+    seen = shard.einsum("ij,j->i", matrix, v, given={"j": 2}, partition={"j": "x"}, **options)
+    assert_array_equal(seen, np.where(whole[:, 2] > -np.inf, np.nan, -np.inf))
+    u = np.where(whole[:, 0] > -np.inf, 0, np.nan).astype(np.float32)
+    seen = shard.einsum("ij,i->", matrix, u, given={"j": 0}, partition={"j": "x"}, **options)
+    assert_allclose(seen, whole[:, 0].max(), atol=1e-6)
 
 
 @slow

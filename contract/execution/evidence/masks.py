@@ -66,7 +66,7 @@ class Conditioned:
         return self._masked(found, *of) if of else self._stored(found, everywhere=True)
 
     @functools.cached_property
-    def _is_possible(self) -> Any:
+    def is_possible(self) -> Any:
         sizes = self.contraction.sizes[: len(self.evidence)]
         return (self.evidence < np.minimum(sizes, np.iinfo(INDEX).max).astype(INDEX)).all()
 
@@ -115,7 +115,7 @@ class Conditioned:
     def _where(self, parts: Parts, indices: dict[int, Any], fill: Any = None) -> Parts:
         pairs = [x for label, index in indices.items() for x in (self.evidence[label], index)]
         fill = fill or self.contraction.algebra.zero
-        return tuple(_kept(zero, self._is_possible, *pairs, x) for x, zero in zip(parts, fill))
+        return tuple(_kept(zero, self.is_possible, *pairs, x) for x, zero in zip(parts, fill))
 
     def _by_program(
         self, arrays: Sequence[Parts], axes: Sequence[Labels], *, is_packed: bool
@@ -125,7 +125,7 @@ class Conditioned:
         counter = jnp.arange(max([1, *(own.sizes[k] for x in axes for k in x)]), dtype=INDEX)
 
         def masked(parts: Sequence[Any], zero: Any) -> list[Any]:
-            builder, shared = ProgramBuilder(own.sizes), [zero, self._is_possible]
+            builder, shared = ProgramBuilder(own.sizes), [zero, self.is_possible]
             shared += [self.evidence, counter]
             *scalars, evidence, indices = (builder.buffer(x.shape, x.dtype) for x in shared)
 

@@ -1,0 +1,1 @@
+"""Runners that keep only the terms that agree with some evidence."""
