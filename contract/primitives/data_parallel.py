@@ -168,10 +168,11 @@ def run_plain(program: Program, arrays: Sequence[Any], devices: int) -> list[Any
     """The plain lowering. XLA can cut that by itself, but for its loop over a summed batch."""
     count = portions(program, devices)
     if count == 1 or not _partial_sums(program):
-        return folds.run_plain(program.expanded(), arrays)
+        return folds.run_plain(program.expanded(), arrays, is_cut=devices > 1)
 
     def together(portion: Program, own: list[Any]) -> list[Any]:
-        return folds.run_plain(portion.batched([True] * len(own), count)[0].expanded(), own)
+        batched = portion.batched([True] * len(own), count)[0]
+        return folds.run_plain(batched.expanded(), own, is_cut=True)
 
     return _in_portions(program, arrays, count, together)
 

@@ -131,3 +131,12 @@ def test_inside_a_shard_map_the_result_varies_as_the_operands_do(ring):
     )
     with pytest.raises(ValueError, match="replicat"):
         jax.eval_shape(mapped, np.ones((4, 4), "f"), np.ones((4, 4), "f"))
+
+
+@pytest.mark.default_backend
+@pytest.mark.parametrize("name", ["max_plus", pytest.param("log", marks=pytest.mark.slow)])
+def test_a_tiny_sum_along_a_cut_label(name):
+    x = np.random.default_rng(0).standard_normal((8, 3), np.float32)
+    x[5, 1] = np.nan
+    found = contract.einsum("ij->j", put(x, mesh_of(4), "x"), semiring=name)
+    np.testing.assert_allclose(found, reference.einsum(name, "ij->j", x), rtol=1e-6)

@@ -28,15 +28,22 @@ from semiring.elements import Parts, rounded
 
 
 def run_plain(
-    program: Program, arrays: Sequence[Any], *, differentiable: bool = False, pairs: bool = False
+    program: Program,
+    arrays: Sequence[Any],
+    *,
+    differentiable: bool = False,
+    pairs: bool = False,
+    is_cut: bool = False,
 ) -> list[Any]:
     """The program's results. If `differentiable`, its derivative holds no array of all terms.
 
     If `pairs`, it is for XLA on CPU, and may read two inputs from one array.
+    If it `is_cut`, a summed label may lie across devices, so no sum is one `lax.reduce`: XLA would
+    make an all-reduce of that, and has none for our operators.
     """
     program = split_sums(program, _count_pieces)
     return interpret(
-        program, arrays, lambda fold, xs: _fold(program, fold, xs, differentiable, pairs)
+        program, arrays, lambda fold, xs: _fold(program, fold, xs, differentiable, pairs, is_cut)
     )
 
 
@@ -48,7 +55,7 @@ def _count_pieces(program: Program, fold: Fold) -> int:
 
 
 def _fold(
-    program: Program, fold: Fold, arrays: list[Any], differentiable: bool, pairs: bool
+    program: Program, fold: Fold, arrays: list[Any], differentiable: bool, pairs: bool, is_cut: bool
 ) -> list[Any]:
     if argmax_labels(fold):
         return [by_argmax(program, fold, arrays)]
@@ -75,7 +82,7 @@ def _fold(
     elif differentiable:
         outputs = max(sums.SAVED_STATES, outputs) // -(-depth // unroll_for(fold.reducer))
     whole = [program.parallel in group for group in groups]
-    if not differentiable and tiny.goes_at_once(program, fold):
+    if not (differentiable or is_cut) and tiny.goes_at_once(program, fold):
         results = _at_once(reducer, inputs, shape, depth)
     else:
         results = _in_blocks(reducer, inputs, shape, depth, outputs, whole, differentiable)
