@@ -122,7 +122,7 @@ def with_auto_axes(
     body: Callable[..., Any], per_operand: bool, equation: Equation, given: Any, *rest: Any
 ) -> Any:
     """`body(given, *rest)`, with its results cut along the labels that the operands are cut on."""
-    mesh = _explicit_mesh(given)
+    mesh = _explicit_mesh((given, rest))
     if mesh is None:
         return body(given, *rest)
     specs = [jax.typeof(jax.tree.leaves(x)[0]).sharding.spec for x in given]

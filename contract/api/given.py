@@ -13,6 +13,7 @@ import numpy as np
 
 from contract.api.eager import MOST_OPERANDS
 from contract.api.executor import is_guarded
+from contract.api.explicit_axes import with_batch_cut
 from contract.execution.evidence.masks import FREE, has_one_index
 from contract.ir.program import Labels
 from contract.ir.reducers.base import MAX_INDEX
@@ -54,7 +55,8 @@ def with_evidence(schedule: Schedule, given: Given) -> tuple[Schedule, Any]:
     else:
         return schedule, None
     found = jax.device_put(evidence) if is_guarded() else evidence
-    return schedule, _with_traced(found, traced) if traced else found
+    # Under `vmap`, the hidden batch of the indices may be cut over an Explicit axis.
+    return schedule, with_batch_cut(_with_traced, (), found, traced) if traced else found
 
 
 def as_argument(

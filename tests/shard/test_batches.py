@@ -236,3 +236,40 @@ def test_a_key_gives_the_same_samples_of_a_cut_batch(equation, weights, ring, ki
     program = compiled(draws, put(x, mesh, "x"))
     assert all(name == "all-reduce" and size == 1 for name, size in collectives(program))
     jax.tree.map(np.testing.assert_array_equal, program(put(x, mesh, "x")), draws(x))
+
+
+@slow
+@pytest.mark.default_backend
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_marginals_and_best_terms_of_a_cut_batch(is_sparse):
+    mesh, random = mesh_of(4, kinds="explicit"), np.random.default_rng(3)
+    x, w = (random.standard_normal(shape, np.float32) for shape in ((BATCH, K), (K, K)))
+    w = graph(w.ravel()[:20]) if is_sparse else w
+
+    def answers(x):
+        return (
+            contract.marginals("bi,ij->b", x, w, semiring="max_plus"),
+            contract.marginals("bi,ij->b", x, w, semiring="log", of="j"),
+            contract.decode("bi,ij->b", x, w, semiring=semiring.top_k("max_plus", 2)),
+            contract.decode("bi,ij,bj,jk->b", x, w, x, w, semiring="max_plus"),
+        )
+
+    program = compiled(answers, put(x, mesh, "x"))
+    assert all(size % BATCH for _, size in collectives(program))  # Only shared marginals travel.
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
+    jax.tree.map(close, program(put(x, mesh, "x")), answers(x))
+
+
+@slow
+def test_a_mapped_batch_of_evidence_or_of_keys():
+    mesh, w = mesh_of(4, kinds="explicit"), RANDOM.standard_normal((K, K), np.float32)
+
+    @jax.vmap
+    def answers(i):
+        value = einsum("ij,jk->", w, w, semiring="max_plus", given={"k": i})
+        return value, contract.sample(jax.random.key(i), "ij->", w, semiring="log")
+
+    indices = LENGTHS.astype(np.int32)
+    program = compiled(answers, put(indices, mesh, "x"))
+    assert collectives(program) == []
+    jax.tree.map(np.testing.assert_array_equal, program(put(indices, mesh, "x")), answers(indices))

@@ -1,12 +1,13 @@
-"""Samples of a batch that is cut across devices, which are drawn for each portion of it apart.
+"""Sweeps over a batch that is cut across devices, which run on each portion of it apart.
 
-The walkers of a sample read their terms from flat arrays, which XLA would gather.
+A sweep reads flat arrays, or sums over the batch, and for either XLA would gather it. Each function
+here takes a sweep, and then that sweep's own arguments.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,12 @@ import jax.numpy as jnp
 
 from contract.execution.contraction import Contraction
 from contract.execution.step_builder import Operands
+from contract.execution.sweeps.decode import ranks
+from contract.execution.sweeps.marginals import Targets
 from contract.primitives.data_parallel import devices_of, joined, split
 from semiring.elements import Parts
+
+_Sweep = Callable[..., Any]
 
 
 class Portion(NamedTuple):
@@ -34,37 +39,88 @@ class Portion(NamedTuple):
         return generate(key, shape, like.dtype)[:, self.number].ravel()
 
 
-def in_portions(
-    sample: Callable[..., tuple[Parts, Any]],
+class _Batch(NamedTuple):
+    """The first output label that can be sliced, in more than one portion."""
+
+    contraction: Contraction
+    label: int
+    portions: int
+
+    @staticmethod
+    def of(contraction: Contraction, operands: Operands) -> _Batch | None:
+        fixed = contraction.sliding | contraction.costly_cuts
+        label = next((k for k in contraction.output if k not in fixed), None)
+        if label is None:
+            return None
+        portions = math.gcd(contraction.sizes[label], devices_of(jax.tree.leaves(operands)))
+        return _Batch(contraction, label, portions) if portions > 1 else None
+
+    def map(self, function: Callable[[Contraction, list[Parts], Any], Any], operands: Any) -> Any:
+        """The stacked results of a function of a portion's contraction, operands and number."""
+        contraction, label, portions = self
+        block = contraction.resized({label: contraction.sizes[label] // portions})
+        every = contraction.unpacked(operands)
+        cut = {
+            i: tuple(split(x, labels.index(label), portions) for x in parts)
+            for i, parts in enumerate(every)
+            if label in (labels := contraction.stored_labels(i))
+        }
+
+        def of_portion(own: dict[int, Parts], number: Any) -> Any:
+            return function(block, [own.get(i, parts) for i, parts in enumerate(every)], number)
+
+        return jax.vmap(of_portion)(cut, jnp.arange(portions))
+
+    def joined(self, stacked: Any, labels: Sequence[int | None]) -> Any:
+        """Whole arrays from the results of `map`, whose last axes have these labels."""
+
+        def whole(x: Any) -> Any:
+            shape, axis = list(x.shape[1:]), x.ndim - 1 - len(labels) + labels.index(self.label)
+            shape[axis] *= self.portions
+            return joined(x, axis, tuple(shape))
+
+        return jax.tree.map(whole, stacked)
+
+
+def decode(sweep: _Sweep, contraction: Contraction, operands: Operands, captured: Parts) -> Any:
+    # The winners of a single step keep the batch as their first axis, unless they have ranks.
+    is_flat = len(contraction.steps) > 1 or ranks(contraction)
+    if not (batch := _Batch.of(contraction, operands) if is_flat else None):
+        return sweep(contraction, operands, captured)
+    found = batch.map(lambda block, own, _: sweep(block, own, captured), operands)
+    return batch.joined(found, contraction.output)
+
+
+def sample(
+    sweep: _Sweep,
     contraction: Contraction,
     operands: Operands,
     captured: Parts,
     key: Any,
     shape: tuple[int, ...],
     spare_bytes: float,
-) -> tuple[Parts, Any]:
-    """A sweep like `sweeps.sample`. Its batch is the first output label that can be sliced."""
-    output, fixed = contraction.output, contraction.sliding | contraction.costly_cuts
-    label = next((k for k in output if k not in fixed), None)
-    size = 1 if label is None or 0 in shape else contraction.sizes[label]
-    count = 1 if size == 1 else math.gcd(size, devices_of(jax.tree.leaves(operands)))
-    if label is None or count == 1:
-        return sample(contraction, operands, captured, key, shape, spare_bytes, Portion())
-    at, block = output.index(label), contraction.resized({label: size // count})
-    repeats = math.prod(shape) * contraction.extent(output[:at])
-    every = list(contraction.unpacked(operands))
-    cut = {
-        i: tuple(split(x, labels.index(label), count) for x in parts)
-        for i, parts in enumerate(every)
-        if label in (labels := contraction.stored_labels(i))
-    }
+) -> Any:
+    if 0 in shape or not (batch := _Batch.of(contraction, operands)):
+        return sweep(contraction, operands, captured, key, shape, spare_bytes, Portion())
+    output, portions = contraction.output, batch.portions
+    repeats = math.prod(shape) * contraction.extent(output[: output.index(batch.label)])
 
-    def of_portion(number: Any, own: dict[int, Parts]) -> tuple[Parts, Any]:
-        inputs = [own.get(i, parts) for i, parts in enumerate(every)]
-        portion = Portion(number, count, repeats)
-        return sample(block, inputs, captured, key, shape, spare_bytes, portion)
+    def of_portion(block: Contraction, own: list[Parts], number: Any) -> Any:
+        portion = Portion(number, portions, repeats)
+        return sweep(block, own, captured, key, shape, spare_bytes, portion)
 
-    value, draws = jax.vmap(of_portion)(jnp.arange(count), cut)
-    whole, leading = contraction.shape(output), (len(contraction.summed), *shape)
-    value = tuple(joined(x, at, whole) for x in value)
-    return value, joined(draws, len(leading) + at, leading + whole)
+    return batch.joined(batch.map(of_portion, operands), output)
+
+
+def marginals(
+    sweep: _Sweep, contraction: Contraction, operands: Operands, captured: Parts, of: Targets
+) -> Any:
+    if not (batch := _Batch.of(contraction, operands)):
+        return sweep(contraction, operands, captured, of)
+    found = batch.map(lambda block, own, _: sweep(block, own, captured, of), operands)
+    axes: Sequence[Any] = of or list(map(contraction.stored_labels, range(len(found))))
+    add_up = contraction.operations(captured).sum
+    return [
+        batch.joined(parts, labels) if batch.label in labels else add_up(parts)
+        for parts, labels in zip(found, axes)
+    ]

@@ -25,9 +25,9 @@ from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.step_builder import Operands
 from contract.execution.sweeps import decode as decoding
 from contract.execution.sweeps import marginals as marginalising
+from contract.execution.sweeps import portions
 from contract.execution.sweeps import sample as sampling
 from contract.execution.sweeps.marginals import Targets
-from contract.execution.sweeps.portions import in_portions
 from contract.execution.tiles.limits import MAX_UNROLLED, Tile, blocks
 from contract.execution.tiles.nesting import Group, nested
 from contract.ir.reducers.base import FAN_IN
@@ -39,21 +39,22 @@ from semiring.replay import vary_alike
 Starts = Mapping[int, Any]
 Leaf = Callable[[Contraction, list[Parts], Starts], Parts]
 """Computes one block's partial result from its contraction, its operands and its corner."""
+_Sweep = Callable[..., Any]
 _NONE = np.int32(-1)
 _MAX_COUNT = 2**32 - 1
 """The largest number or offset of a block, since the loops count in uint32."""
 
 
-def _by_kind(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Callable[..., Any]:
-    """A sweep that takes either kind of contraction."""
+def _by_kind(dense: _Sweep, sparse: _Sweep, in_portions: _Sweep) -> _Sweep:
+    """A sweep that takes either kind of contraction, and leaves a cut batch where it lies."""
     sweep = functools.singledispatch(dense)
     sweep.register(SparseContraction, sparse)
-    return sweep
+    return functools.partial(in_portions, sweep)
 
 
-_decode = _by_kind(decoding.decode, sparse_traceback.decode)
-_sample = functools.partial(in_portions, _by_kind(sampling.sample, sparse_traceback.sample))
-_marginals = _by_kind(marginalising.marginals, sparse_marginals.marginals)
+_decode = _by_kind(decoding.decode, sparse_traceback.decode, portions.decode)
+_sample = _by_kind(sampling.sample, sparse_traceback.sample, portions.sample)
+_marginals = _by_kind(marginalising.marginals, sparse_marginals.marginals, portions.marginals)
 
 
 def value_in_blocks(
