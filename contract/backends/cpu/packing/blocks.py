@@ -58,7 +58,7 @@ def cut(
     height = -(-row_grains // row_cuts) * grain[0]
     width = -(-column_grains // column_cuts) * grain[1]
     blocks = -(-rows // height) * -(-columns // width)
-    share = max(1, batch * blocks // tasks) if blocks < tasks else 1
+    share = max(1, batch * blocks // tasks) if blocks < max(tasks, 2) else 1
     fields = (batch, rows, columns, depth, share, height, width)
     return -(-batch // share) * blocks, cursor.encode(fields, shape)
 
