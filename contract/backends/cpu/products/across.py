@@ -11,12 +11,8 @@ import itertools
 import operator
 
 from contract.backends.cpu.host import THREADS
-from contract.backends.cpu.packing.lanes import (
-    CONTIGUOUS,
-    LanePattern,
-    lay_lanes,
-    split_off,
-)
+from contract.backends.cpu.packing.lanes import CONTIGUOUS, split_off
+from contract.backends.cpu.packing.permuting import PermutingPattern, lay_lanes_of
 from contract.backends.cpu.products.costs import STORE, Option, access, traits, unroll_for
 from contract.backends.cpu.runtime import cursor
 from contract.backends.cpu.runtime.cursor import Cursor
@@ -41,9 +37,9 @@ _STREAM = 1 << 16
 
 def option(reducer: Reducer, kept: Axes, summed: Axes, unit: VectorUnit, most: int = 64) -> Option:
     """The cost and the launch, with at most `most` lanes."""
-    lanes, unroll, cycles, views = traits(reducer, unit)
+    lanes, unroll, cycles, _ = traits(reducer, unit)
     lanes, arity = min(lanes, most), len(reducer.dtypes)
-    modes, _, rest = lay_lanes(kept, lanes, views)
+    modes, _, rest = lay_lanes_of(reducer, kept, lanes)
     per_vector = axes.visits(summed) * (cycles + access(modes[:arity], lanes))
     per_vector += 3 + STORE * access(modes[arity:], lanes)
     cycles = max(unroll, axes.visits(rest)) * per_vector
@@ -52,7 +48,9 @@ def option(reducer: Reducer, kept: Axes, summed: Axes, unit: VectorUnit, most: i
 
 def launch(reducer: Reducer, kept: Axes, summed: Axes, lanes: int, tasks: int) -> Launch:
     recipes, views, unroll = _kernel(reducer, lanes)
-    return Launch("thin, across outputs", recipes, *_cut(kept, summed, views, lanes, unroll, tasks))
+    return Launch(
+        "thin, across outputs", recipes, *_cut(reducer, kept, summed, views, lanes, unroll, tasks)
+    )
 
 
 @functools.lru_cache(maxsize=512)
@@ -73,10 +71,10 @@ def prefetch_distances(every: Axes, onward: Axis | None, views: int) -> list[int
 
 
 def _cut(
-    kept: Axes, summed: Axes, views: int, lanes: int, unroll: int, tasks: int
+    reducer: Reducer, kept: Axes, summed: Axes, views: int, lanes: int, unroll: int, tasks: int
 ) -> tuple[int, list[int]]:
     """The number of tasks, at most `tasks`, and the kernel's words."""
-    modes, offsets, rest = lay_lanes(kept, lanes, views)
+    modes, offsets, rest = lay_lanes_of(reducer, kept, lanes)
     # A short table is quicker to build, and a long one pays only where there is depth to stream.
     depth = axes.visits(summed)
     is_deep = depth > _SHALLOW
@@ -98,14 +96,6 @@ def _cut(
     return -(-blocks // share), cursor.encode(fields, (outer, summed, lane_table, table))
 
 
-def _pattern(offsets: Pointer, mode: Value, lanes: int) -> LanePattern:
-    """Copy offsets to the stack, where LLVM sees that they stay fixed and start with 0."""
-    own = stack(offsets.function, I64, lanes)
-    for lane in range(lanes):
-        own[lane] = offsets[lane] if lane else 0
-    return LanePattern(own, mode, lanes)
-
-
 def build(reducer: TracedReducer, lanes: int) -> Function:
     function = Function("kernel", 3)
     addresses, words, task = function.args
@@ -116,10 +106,13 @@ def build(reducer: TracedReducer, lanes: int) -> Function:
     blocks, share, count, depth, group = fields[:5]
     modes, ahead = fields[5:-views], fields[-views:]
     padded = count.round_up(unroll)
-    pattern = [_pattern(lane_table + view * lanes, modes[view], lanes) for view in range(views)]
     vectors = [table + padded * view for view in range(views)]
 
     absorbed = reads(reducer, reducer.absorb)
+    pattern = [
+        PermutingPattern.of(lane_table + i * lanes, modes[i], lanes, x if i in absorbed else None)
+        for i, x in enumerate(pointers)
+    ]
     outer, summed = Cursor(outer_axes, views, range(views)), Cursor(summed_axes, views, absorbed)
     terms = {view: stack(function, I64, _TERMS) for view in absorbed}
     saved = [stack(function, dtype, _VECTORS * lanes) for dtype in arithmetic.state_dtypes]

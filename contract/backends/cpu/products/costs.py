@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from contract.backends.cpu.packing.lanes import SCATTERED, lanes_for
+from contract.backends.cpu.packing.permuting import NEARBY
 from contract.backends.cpu.runtime.launch import Launch
 from contract.backends.target import VectorUnit
 from contract.ir.reducers.base import Reducer
@@ -21,6 +22,8 @@ STORE = 4
 """What a store costs, in loads of the same mode."""
 _LOAD, _LANE_LOAD = 0.5, 0.8
 """The cycles to load a whole vector, and to load one lane of a scattered vector."""
+_PERMUTED_LOAD = 2.5
+"""The cycles to load a vector and permute it."""
 _HEAVY_TERM = 48
 """A term of more instructions than this hides its latency with two vectors, and not four."""
 
@@ -46,4 +49,5 @@ def traits(reducer: Reducer, unit: VectorUnit) -> tuple[int, int, float, int]:
 
 def access(modes: Sequence[int], lanes: int) -> float:
     """The cycles to load one vector in each of these modes."""
-    return sum(_LANE_LOAD * lanes if mode == SCATTERED else _LOAD for mode in modes)
+    costs = {SCATTERED: _LANE_LOAD * lanes, NEARBY: _PERMUTED_LOAD}
+    return sum(costs.get(mode, _LOAD) for mode in modes)

@@ -19,6 +19,7 @@ import structured
 from jax.sharding import PartitionSpec as P
 
 import contract
+from contract.backends.cpu.packing.permuting import NEARBY
 from contract.backends.cpu.products import dense_option
 from contract.backends.cpu.products.choice import choose
 from contract.backends.cpu.runtime import ffi, handler, loading
@@ -42,6 +43,7 @@ SHAPES = [
     ("bij,bjk->bik", (101, 3, 2), (101, 2, 3)),
     ("bij,bjk->bik", (9, 13, 11), (9, 11, 7)),
     ("abcd,dbe->ecab", (2, 3, 5, 2), (2, 3, 2)),
+    ("jacd,jbd->abcd", (3, 5, 2, 2), (3, 3, 2)),
     ("ji,kj->ik", (195, 251), (243, 195)),
 ]
 
@@ -105,6 +107,20 @@ def test_the_neon_code_compiles():
         )
     runtime = module_text([handler.build_runtime()])
     assert "malloc" in machine.emit_assembly(compiler.optimised(runtime, machine))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "permutation"), [("f4", "vpermps"), ("f8", "vpermilpd")])
+def test_nearby_lanes_are_one_load_and_a_permutation(x64, dtype, permutation):
+    llvm, (equation, *shapes) = compiler.llvm(), SHAPES[-2]
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("x86_64-unknown-linux-gnu").create_target_machine("haswell")
+    program = program_of(equation, [np.ones(shape, dtype) for shape in shapes], "max_plus")
+    launch = choose(program, program.folds[0], target_of("avx2"))
+    assert NEARBY in launch.words[5:7]  # These are the modes of the two inputs.
+    text = module_text([launch.recipes[0].build(*launch.recipes[0].arguments)])
+    assert permutation in machine.emit_assembly(compiler.optimised(text, machine, lightly=True))
 
 
 def guarded(shape, dtype, at_end):
