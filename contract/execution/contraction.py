@@ -330,7 +330,9 @@ class Contraction:
         is_log = (algebra.known_add, algebra.known_mul) == (Known.LOGADDEXP, Known.PLUS)
         if not self.layouts or not is_log or self.mapper or algebra.captured or len(self.steps) > 1:
             return False
-        least = max(exponentials.LEAST_TERMS, exponentials.LEAST_DEPTH * self.extent(self.output))
+        shapes = self.shape(self.output), *map(self.stored_shape, range(len(self.inputs)))
+        entries = max(map(math.prod, shapes))
+        least = max(exponentials.LEAST_TERMS, exponentials.LEAST_REUSE * entries)
         return self.target.kernels is Kernels.WHERE_FASTER and self.terms(0) >= least
 
     def _by_exponentials(self, operands: Sequence[Parts]) -> Any:

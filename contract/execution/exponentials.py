@@ -16,8 +16,9 @@ from jax import lax
 from contract.execution.convolution import mended
 from contract.primitives.rules import in_any_item
 
-LEAST_DEPTH, LEAST_TERMS = 16, 1 << 20
-"""With fewer terms to an output, or in all, the passes over the operands do not pay."""
+LEAST_REUSE, LEAST_TERMS = 16, 1 << 20
+"""With fewer terms to each entry of an operand or of the result, or in all, the passes over those
+arrays do not pay."""
 _WIDEST = 32
 """The most that the ranges of the operands' finite entries may add up to. Shifting them errs by up
 to as many roundings, which is half of what a log step may."""

@@ -154,6 +154,14 @@ def test_log_by_exponentials(spoilt):
     check_gradients("log", "hwpq,pq->hw", operands)
 
 
+@pytest.mark.default_backend
+@pytest.mark.parametrize(("rows", "pays"), [(1, False), (32, True)])
+def test_exponentials_are_only_for_entries_that_are_used_often(rows, pays):
+    band = contract.banded(jax.ShapeDtypeStruct((25, 10**5), np.float32), range(25))
+    x = jax.ShapeDtypeStruct((rows, 10**5), np.float32)
+    assert ("exponentials" in str(contract.plan("bi,ij->bj", x, band, semiring="log"))) == pays
+
+
 @slow
 @pytest.mark.parametrize("corner", [1.0, np.inf])
 def test_plus_times_is_a_convolution(corner):
