@@ -32,6 +32,8 @@ _RESCAN_CYCLES = 4
 """The cost of a rescan for each output."""
 _COSTLY_PACKING = 16
 """Each block packs its operands again, so with more instructions than this there are few blocks."""
+_BALANCED_SIDE = 320
+"""A thread gets several blocks only if their side is this over the instructions of a term."""
 _PRUNED_BYTES = 10240
 """The most bytes of states in a row of a pruned block. Each block summarises its operands again, so
 larger is faster, but from 32 MB on glibc's `malloc` maps a block's memory afresh in every call."""
@@ -55,6 +57,9 @@ def option(
         in_panels = prunes and (batch > 1 or columns > THREADS * most[1])
         grain = step, design._replace(prunes=in_panels).grain(first)[1]
         tasks = min(tasks, THREADS) if prunes else tasks
+        # Blocks that are too small spend more on packing than their number gains in balance.
+        blocks_each = batch * rows * columns * tile.work**2 // (_BALANCED_SIDE**2 * THREADS)
+        tasks = min(tasks, THREADS * max(batch, blocks_each))
         if tile.hoisted_work > _COSTLY_PACKING:
             tasks = min(tasks, THREADS * batch)
         recipes = [Recipe(dense.build, (first, design._replace(prunes=prunes)))]
