@@ -66,6 +66,7 @@ class Pruner:
         self.lanes = unit.vector_bytes // dtypes[0].itemsize
         self.width, self.indexed = panel_width(unit, dtypes[0]), len(dtypes) > 1
         self.summary = Summary(task, self.lanes, self.width, depth)
+        self.line = CACHE_LINE // self.summary.dtype.itemsize
         squares = [(dtype, self.function.constant(self.width**2)) for dtype in dtypes]
         unsettled = [(dtype, task.padded_rows) for dtype in (I64, self.summary.dtype)]
         self.arrays = [*self.summary.arrays, *unsettled, *squares, *squares]
@@ -84,6 +85,7 @@ class Pruner:
         task, function, summary, width = self.task, self.function, self.summary, self.width
         self.first = first
         summary.begin(first, terms)
+        self.share = (summary.depth * width // task.rows).round_up(self.line)
         done = function.variable((is_allowed & (task.rows * task.columns >= _LEAST_OUTPUTS)).bits())
         # The corner is the one further from the diagonal. Near the diagonal even a matrix of
         # distances can be pruned, which would say nothing about the rest.
@@ -168,10 +170,8 @@ class Pruner:
         at, starts, prefer = self.saved.at(row, column), summary.lists[LEFT].starts, summary.prefer
         self._prefetch_row(at + self.width * _ROWS_AHEAD)
         # Each row fetches its share of the next panel, which may have left the caches.
-        line = CACHE_LINE // summary.dtype.itemsize
-        share = (summary.depth * self.width // self.task.rows).round_up(line)
-        following = summary.panel(column + self.width) + row * share
-        with self.function.loop(0, share, line) as entry:
+        following = summary.panel(column + self.width) + row * self.share
+        with self.function.loop(0, self.share, self.line) as entry:
             (following + entry).prefetch(is_distant=True)
         self._absorb_into(row, column, starts[row], starts[row + 1])
         results, offsets = (
@@ -210,7 +210,7 @@ class Pruner:
         step = min(width, lanes * self.unit.registers // 4) if self.indexed else width
         # Where a vector is a whole cache line, a prefetch would only double the loads.
         is_narrow = self.unit.vector_bytes < CACHE_LINE
-        prefetched = range(0, step * is_narrow, CACHE_LINE // panel.dtype.itemsize)
+        prefetched = range(0, step * is_narrow, self.line)
         with function.loop(0, width, step) as part:
             states = {j: State(arithmetic.identity(lanes)) for j in range(0, step, lanes)}
             with arithmetic.adding_by_fma(self.unit.adds_by_fma), function.loop(start, stop) as i:
