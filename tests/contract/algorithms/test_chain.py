@@ -122,7 +122,7 @@ def test_many_states_of_every_kind():
 
 @pytest.mark.parametrize("name", ["max_plus", "max_times", "min_max"])
 def test_skipping_states_keeps_every_bit(name):
-    start, transition, steps = model(9, 20, 101, moves=(4, 1), batch=(4,))
+    start, transition, steps = model(9, 20, 131, moves=(4, 1), batch=(4,))
     transition[1] += 1e4 * transition[0, 0, 0]
     transition[2, 0, 7, 9], steps[2, 3, 7], steps[3, :, ::2] = INF, -INF, -INF
     arrays = start, transition, steps

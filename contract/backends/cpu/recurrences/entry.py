@@ -65,8 +65,8 @@ def forward_call(recurrence: Recurrence, shapes: Shapes, target: Target) -> Call
     results = recurrence.results(items, time, size)
     lanes = lanes_for(traced.total, unit_for(target))
     alone, band = _frame(recurrence, size, lanes, is_light(traced.total))
-    sizes = alone.sizes
-    prunes = target.prunes and is_one_matrix and pruned_transition.pays(traced.total, sizes, time)
+    pays = pruned_transition.pays(traced.total, alone.sizes, size, time)
+    prunes = target.prunes and is_one_matrix and pays
     scales = _scales(recurrence, model) and recurrence.wanted is not Wanted.MESSAGES
     sums_floats = algebra.is_plus_times and is_float(algebra.dtypes[0]) and not algebra.captured
     cut, rows = _cut(model, items, scales or (is_one_matrix and sums_floats))

@@ -24,6 +24,8 @@ from contract.ir.tracing import TracedReducer
 
 _FEWEST_STEPS = 16
 """With fewer steps in a sequence, finding the bounds takes longer than they save."""
+_UNCACHED_STATES = 120
+"""The matrix of so many states leaves the first-level cache, even if the sums fit in registers."""
 _TOPS = 3
 """How many top entries a column has. Gathering one for each column costs as much as eight rows."""
 _GROUP = 4
@@ -32,9 +34,10 @@ _REDUCED_VECTORS = 8
 """How many vectors of results share one reduction across lanes, which is slow."""
 
 
-def pays(reducer: TracedReducer, sizes: SizeClass, time: int) -> bool:
+def pays(reducer: TracedReducer, sizes: SizeClass, size: int, time: int) -> bool:
     streams = registers_for(reducer, sizes.vectors) > ACCUMULATORS
-    return streams and reducer.pruning_rule is not None and time >= _FEWEST_STEPS
+    is_large = streams or size >= _UNCACHED_STATES
+    return is_large and reducer.pruning_rule is not None and time >= _FEWEST_STEPS
 
 
 class PrunedTransition(Transition):
