@@ -23,8 +23,6 @@ def write_strip(
     """Write a slab's `height` rows from `row` on, whose states are saved from row `strip` on."""
     function, arithmetic, finish = task.function, task.arithmetic, task.reducer.finish
     needed, abreast = reads(task.reducer, finish), abreast_for(finish, height)
-    if abreast == 1 and not needed:  # The loop would cost more than the stores.
-        abreast = height
     count = (task.rows - row).min(height)
     streamed = [
         i for i in (*needed, *arithmetic.outputs) if i in task.row_at and i in task.column_at

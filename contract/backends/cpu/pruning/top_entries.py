@@ -137,17 +137,28 @@ def set_bits(masks: Pointer, count: Value) -> Iterator[Value]:
 
 @contextlib.contextmanager
 def many_set_bits(mask: Callable[[Value], Value], count: Value) -> Iterator[Value]:
-    """Like `set_bits`, for the masks `mask(i)`, which mostly have a few bits set.
-
-    A loop over one mask's bits ends on a mispredicted branch. So this first writes a fixed number
-    of positions for each mask, and lets the next mask's overwrite those that were not wanted.
-    """
+    """Like `set_bits`, for a chunk's masks `mask(i)`, which mostly have a few bits set."""
     function = count.function
     masks = stack(function, I64, CHUNK // WORD_BITS)
-    positions, found = stack(function, TERM_DTYPE, CHUNK + _BITS_AT_ONCE), function.variable(0)
+    positions = stack(function, TERM_DTYPE, CHUNK + _BITS_AT_ONCE)
     with function.loop(0, count) as i:
         masks[i] = mask(i)
-    with function.loop(0, count) as i:
+    found = function.call_subroutine(_positions(), [masks.address, count, positions.address])
+    with function.loop(0, found) as i:
+        yield positions[i].resize(I64)
+
+
+@functools.cache
+def _positions() -> Function:
+    """The subroutine that writes the positions of the bits that are set in masks, and counts them.
+
+    A loop over one mask's bits would end on a mispredicted branch. So this writes a fixed number of
+    positions for each mask, and lets the next mask's overwrite those that were not wanted.
+    """
+    function = Function("semiring_positions", 3)
+    masks, positions = Pointer.to(function.args[0]), Pointer.to(function.args[2], TERM_DTYPE)
+    found = function.variable(0)
+    with function.loop(0, function.args[1]) as i:
         rest, start = function.variable(masks[i]), found.get()
         found.set(start + rest.get().intrinsic("ctpop"))
         with function.loop(start, found.get().max(start + 1), _BITS_AT_ONCE) as at:
@@ -155,5 +166,5 @@ def many_set_bits(mask: Callable[[Value], Value], count: Value) -> Iterator[Valu
                 bit = rest.get().intrinsic("cttz", function.constant(False, BOOL))
                 (positions + at)[u] = (i * WORD_BITS + bit).resize(TERM_DTYPE)
                 rest.set(rest.get() & (rest.get() - 1))
-    with function.loop(0, found.get()) as i:
-        yield positions[i].resize(I64)
+    function.leave(found.get())
+    return function
