@@ -60,16 +60,15 @@ def run_job(
 
 
 def _on_one_device(job: Job, schedule: Schedule, sharded: Sharded, *args: Any) -> Any:
-    *arguments, patterns, evidence = args
-
-    def body(given: Any, *rest: Any) -> Any:
+    def body(given: Any, *arguments: Any) -> Any:
+        *rest, patterns, evidence = arguments
         operands = schedule.operands(given, for_value=job is value_job)
         runner = replace(schedule.tiling, patterns=patterns) if patterns else schedule.tiling
         return job(schedule, schedule.conditioned(runner, evidence), operands, *rest)
 
     equation = schedule.equation
     equation = replace(equation, output_axes=()) if sharded is Sharded.NOT else equation
-    return with_auto_axes(body, sharded is Sharded.LIKE_OPERANDS, equation, *arguments)
+    return with_auto_axes(body, sharded is Sharded.LIKE_OPERANDS, equation, *args)
 
 
 def run_on_elements(function: Callable[..., Parts], x: Any, ring: Semiring, *rest: Hashable) -> Any:

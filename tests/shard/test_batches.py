@@ -261,13 +261,16 @@ def test_marginals_and_best_terms_of_a_cut_batch(is_sparse):
 
 
 @slow
-def test_a_mapped_batch_of_evidence_or_of_keys():
+@pytest.mark.default_backend
+def test_a_mapped_batch_of_evidence_of_keys_and_of_graphs():
     mesh, w = mesh_of(4, kinds="explicit"), RANDOM.standard_normal((K, K), np.float32)
 
     @jax.vmap
     def answers(i):
         value = einsum("ij,jk->", w, w, semiring="max_plus", given={"k": i})
-        return value, contract.sample(jax.random.key(i), "ij->", w, semiring="log")
+        own = contract.sparse(i * w[0], (ROWS[:K] + i) % K, COLUMNS[:K], (K, K))
+        product = contract.matmul(own, w, semiring="max_plus")
+        return value, product, contract.sample(jax.random.key(i), "ij->", w, semiring="log")
 
     indices = LENGTHS.astype(np.int32)
     program = compiled(answers, put(indices, mesh, "x"))
