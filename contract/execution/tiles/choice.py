@@ -53,11 +53,11 @@ def choose(
 ) -> Choice:
     """`given`, cut further until it fits. If nothing fits, the smallest that was tried."""
     best = choice = Choice(given, footprint(contraction, given))
-    if choice.bytes <= limit or best.bytes.bit_length() > _HOPELESS_BITS:
+    if choice.bytes <= max(limit, 0) or best.bytes.bit_length() > _HOPELESS_BITS:
         return choice
     model, tile = _Model(contraction), given
     turns = max(2, _MEASURED_STEPS // len(contraction.steps))
-    while choice.bytes > limit:
+    while choice.bytes > max(limit, 0):
         # Measuring is slow, so cut by half of what is missing between two measurements.
         missing = math.log2(choice.bytes / max(limit, 1))
         # The last turns cut by all of it, and by a bit to spare.

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from contract.backends.cpu.runtime.arena import ALIGNMENT
 from contract.execution.contraction import Contraction
-from contract.execution.tiles.limits import Tile
+from contract.execution.tiles.limits import MAX_OPERATIONS, Tile
 
 _STEP_COST = 800
 """The overhead of starting a step, in terms."""
@@ -81,11 +81,12 @@ _RULES = (
     Rule(1 / 32, 1 / 16, may_be_uneven=False, uses_threads=True),
     Rule(1 / 128, 1, may_be_uneven=False, uses_threads=False),
     Rule(1 / 8, 1, may_be_uneven=False, uses_threads=False),
+    Rule(1 / 8, 1 / 16, may_be_uneven=True, uses_threads=True),
 )
 """In the order in which they are tried. Each gains on some model of the `networks` benchmark."""
 _FEW_RULES = 4
-_SEARCHED_STEPS = 100_000
-"""About how many steps one search visits in all, at some 3 microseconds each."""
+_SEARCHED_STEPS = 200_000
+"""How many steps a search may visit under all its rules, at some 3 microseconds each."""
 _GOOD_ENOUGH = 1.1
 """A search stops at a nest that costs at most this many times the steps without loops."""
 _NEAR = 1.3
@@ -96,6 +97,15 @@ class Found(NamedTuple):
     cost: float
     """Roughly the time on two cores, in terms."""
     nest: Nest
+
+
+class _Level(NamedTuple):
+    """What the loops round some steps leave to them."""
+
+    uneven: int
+    """How many more loops may leave a remainder."""
+    depth: int = 0
+    has_threads: bool = True
 
 
 class _NoRoomError(Exception):
@@ -139,6 +149,7 @@ class Search:
         )
         self.children = [[v - count for v in step.sources if v >= count] for step in self.steps]
         self._itemsizes = [dtype.itemsize for dtype in contraction.algebra.dtypes]
+        self._visits = 0
         self._whole = _Tree(self, range(len(self.steps)), self._sizes)
 
     def bytes_of(self, entries: int) -> int:
@@ -152,7 +163,8 @@ class Search:
     def best(self, room: float) -> list[Found]:
         """The best nest by as many rules as are worth trying, and then those that come near it."""
         every: list[Found] = []
-        for rule in _RULES[: max(1, _SEARCHED_STEPS // len(self.steps))]:
+        self._visits = 0
+        for rule in _RULES:
             if found := self.find(room, rule):
                 every.append(found)
                 if found.cost <= _GOOD_ENOUGH * self.least_cost:
@@ -162,74 +174,71 @@ class Search:
 
     def within(self, premium: float, room: float) -> list[Found]:
         """The first nest by a few rules that costs at most `premium` times the `least_cost`."""
+        self._visits = 0
         every = filter(None, (self.find(room, rule) for rule in _RULES[:_FEW_RULES]))
         return [*itertools.islice((x for x in every if x.cost <= premium * self.least_cost), 1)]
 
     def find(self, room: float, rule: Rule) -> Found | None:
-        uneven = _MOST_UNEVEN * rule.may_be_uneven
         try:
-            return self._fit(self._whole, room, rule, uneven, 0, has_threads=True)
+            found = self._fit(self._whole, room, rule, _Level(_MOST_UNEVEN * rule.may_be_uneven))
         except _NoRoomError:
             return None
+        return found if found.cost <= MAX_OPERATIONS else None
 
-    def _fit(
-        self, tree: _Tree, room: float, rule: Rule, uneven: int, depth: int, has_threads: bool
-    ) -> Found:
-        if depth > _DEEPEST or room < 0:
+    def _fit(self, tree: _Tree, room: float, rule: Rule, level: _Level) -> Found:
+        self._visits += len(tree.work)
+        if level.depth > _DEEPEST or room < 0 or self._visits > _SEARCHED_STEPS:
             raise _NoRoomError
         nest: list[int | Cut] = []
-        cost, pending = 0.0, [(tree.root, room)]
+        cost, pending, small = 0.0, [(tree.root, room)], rule.small * room
         while pending:
             position, free = pending.pop()
-            first, own = tree.below[position], tree.bytes[position]
+            first = tree.below[position]
             inputs = [tree.bytes[i] for i in first]
             if tree.peak[position] <= free or (
-                own + sum(inputs) <= free and max(inputs, default=0) <= rule.small * room
+                tree.bytes[position] + sum(inputs) <= free and max(inputs, default=0) <= small
             ):
                 nest.append(position)
-                cost += _step_cost(tree.work[position], has_threads)
+                cost += _step_cost(tree.work[position], level.has_threads)
             else:
-                small = rule.small * room
-                label, extent = self._best_cut(tree, position, small, free, uneven > 0)
-                inside, first = self._split(tree, position, label, small, rule)
-                left = free - sum([tree.bytes[i] for i in first])
-                size, kept = tree.sizes[label], self.steps[position].kept
-                count, entries = -(-size // extent), math.prod([tree.sizes[k] for k in kept])
-                parts = 0 if label in kept else self.bytes_of(count * entries)
-                adds_in_turn = count > 2 and parts > _PARTS_SHARE * left
-                if adds_in_turn and count > _MOST_IN_TURN:
-                    extent = _extent(size, size / _MOST_IN_TURN, may_be_uneven=True, at_least=True)
-                    count = -(-size // extent)
-                parts = self.bytes_of(2 * entries) if adds_in_turn else parts
-                if own + parts > left:
-                    raise _NoRoomError
-                left -= parts + own * (adds_in_turn or not parts)
-                is_shared = (
-                    rule.uses_threads
-                    and not adds_in_turn
-                    and size // extent > 1
-                    and sum([tree.work[i] for i in inside]) > 2 * _THREAD_COST
-                )
-                takes_thread = is_shared and has_threads
-                sizes = (*tree.sizes[:label], extent, *tree.sizes[label + 1 :])
-                each, body = self._fit(
-                    _Tree(self, sorted(inside), sizes),
-                    left / (1 + takes_thread),
-                    rule,
-                    uneven - (size % extent > 0),
-                    depth + 1,
-                    has_threads and not is_shared,
-                )
-                each += _STEP_COST + bool(parts) * (1 + adds_in_turn) * (2 * entries + _STEP_COST)
-                turns = -(-(size // extent) // 2) + (size % extent > 0) if takes_thread else count
-                cost += turns * each + _THREAD_COST * takes_thread
-                nest.append(
-                    Cut(position, label, extent, body, adds_in_turn, is_shared, turns * each)
-                )
+                cut, first = self._loop(tree, position, small, free, rule, level)
+                nest.append(cut)
+                cost += cut.cost
             for child in first:
                 pending.append((child, free))
                 free -= tree.bytes[child]
         return Found(cost, tuple(reversed(nest)))
+
+    def _loop(
+        self, tree: _Tree, root: int, small: float, free: float, rule: Rule, level: _Level
+    ) -> tuple[Cut, list[int]]:
+        """A loop that gives the result of `root` in `free` bytes, and the steps to run before."""
+        label, extent = self._best_cut(tree, root, small, free, level.uneven > 0)
+        inside, before = self._split(tree, root, label, small, rule)
+        free -= sum([tree.bytes[i] for i in before])
+        size, kept = tree.sizes[label], self.steps[root].kept
+        entries = math.prod([tree.sizes[k] for k in kept])
+
+        # The results of a summed label's blocks are held until the end, or else added in turn.
+        held = 0 if label in kept else self.bytes_of(-(-size // extent) * entries)
+        if adds_in_turn := size > 2 * extent and held > _PARTS_SHARE * free:
+            extent, held = max(extent, -(-size // _MOST_IN_TURN)), self.bytes_of(2 * entries)
+        if tree.bytes[root] + held > free:
+            raise _NoRoomError
+        free -= held + tree.bytes[root] * (adds_in_turn or not held)
+
+        full, is_uneven = size // extent, size % extent > 0
+        is_worth_sharing = full > 1 and sum([tree.work[i] for i in inside]) > 2 * _THREAD_COST
+        is_shared = rule.uses_threads and is_worth_sharing and not adds_in_turn
+        threads = 2 if is_shared and level.has_threads else 1
+        sizes = (*tree.sizes[:label], extent, *tree.sizes[label + 1 :])
+        inner = _Level(
+            level.uneven - is_uneven, level.depth + 1, level.has_threads and not is_shared
+        )
+        each, body = self._fit(_Tree(self, sorted(inside), sizes), free / threads, rule, inner)
+        each += _STEP_COST + bool(held) * (1 + adds_in_turn) * (2 * entries + _STEP_COST)
+        cost = (-(-full // threads) + is_uneven) * each + _THREAD_COST * (threads - 1)
+        return Cut(root, label, extent, body, adds_in_turn, is_shared, cost), before
 
     def _best_cut(
         self, tree: _Tree, root: int, small: float, free: float, may_be_uneven: bool
@@ -288,10 +297,8 @@ def _step_cost(work: int, has_threads: bool) -> float:
     return _STEP_COST + (min(work, _THREAD_COST + work / _STEP_SPEEDUP) if has_threads else work)
 
 
-def _extent(size: int, wanted: float, *, may_be_uneven: bool, at_least: bool = False) -> int:
-    """The extent of equal blocks that is nearest below `wanted`, or with `at_least` above it."""
-    if at_least:
-        return math.ceil(wanted)
+def _extent(size: int, wanted: float, *, may_be_uneven: bool) -> int:
+    """The extent of nearly equal blocks that is nearest below `wanted`."""
     count = -(-size // max(1, int(wanted)))
     while not may_be_uneven and size % count:
         count += 1

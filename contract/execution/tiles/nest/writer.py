@@ -90,28 +90,35 @@ class _Writer:
         for first, count, extent in (0, full, cut.extent), (full, 1, rest):
             if not count * extent:
                 continue
-            counter, inner = builder.label(count), ProgramBuilder(builder.sizes)
-            inner.sizes[cut.label] = extent
-            moving: list[View] = []
+            body = _Body(builder, cut, first, count)
+            body.builder.sizes[cut.label] = extent
+            values = {i: body.take(views, cut.label) for i, views in taken.items()}
+            own, tasks = body.take(result, along), min(count, self._threads) if cut.is_shared else 1
+            fill(_Writer(self._contraction, body.builder, values, self._threads // tasks), own)
+            program = body.builder.finish(len(body.moving), ())
+            add_loop(builder, program, body.moving[: -len(own)], body.moving[-len(own) :], tasks)
 
-            def passed(view: View, label: int | None, pitch: int) -> View:
-                """The body's view of what `view` is in each block, at `pitch` indices apart."""
-                step = 0 if label is None else view.stride_of.get(label, 0) * pitch
-                start = view.offset + first * step  # noqa: B023
-                moving.append(View(view.buffer, view.dtype, (counter,), (step,), start))  # noqa: B023
-                own = view if label is None or label == cut.label else _at(view, label, 0)
-                return inner.array(own.labels, own.dtype)._replace(strides=own.strides)  # noqa: B023
 
-            values = {
-                i: tuple([passed(x, cut.label, cut.extent) for x in views])
-                for i, views in taken.items()
-            }
-            pitch = cut.extent if along == cut.label else 1
-            own = tuple([passed(x, along, pitch) for x in result])
-            tasks = min(count, self._threads) if cut.is_shared else 1
-            fill(_Writer(self._contraction, inner, values, self._threads // tasks), own)
-            body = inner.finish(len(moving), ())
-            add_loop(builder, body, moving[: -len(own)], moving[-len(own) :], tasks)
+class _Body:
+    """The arguments of the program that runs `count` blocks of a cut, from number `first` on."""
+
+    def __init__(self, outer: ProgramBuilder, cut: Cut, first: int, count: int) -> None:
+        self._cut, self._first, self._counter = cut, first, outer.label(count)
+        self.builder = ProgramBuilder(outer.sizes)
+        self.moving: list[View] = []
+        """Where each argument begins in each block, as a view of the outer program."""
+
+    def take(self, views: Views, along: int | None) -> Views:
+        """Each view's block. Blocks lie `along` the cut label, one that counts them, or none."""
+        is_sliced, blocks = along == self._cut.label, []
+        for view in views:
+            step = 0 if along is None else view.stride_of.get(along, 0)
+            step *= self._cut.extent if is_sliced else 1
+            start = view.offset + self._first * step
+            self.moving.append(View(view.buffer, view.dtype, (self._counter,), (step,), start))
+            own = view if along is None or is_sliced else _at(view, along, 0)
+            blocks.append(self.builder.array(own.labels, own.dtype)._replace(strides=own.strides))
+        return tuple(blocks)
 
 
 def _at(view: View, label: int, index: int) -> View:

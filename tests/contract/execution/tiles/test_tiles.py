@@ -10,6 +10,7 @@ import pytest
 
 import contract
 from contract import PlanError
+from contract.execution.tiles.choice import choose
 from semiring import Semiring
 
 pytestmark = pytest.mark.also_default_backend
@@ -332,3 +333,8 @@ def test_a_large_network_is_tiled_to_stay_in_cache():
     assert plan.tile
     assert plan.peak_bytes <= 8 << 20
     np.testing.assert_allclose(plan(*arguments[:-1:2]), score, rtol=1e-5)
+
+
+def test_a_group_with_no_temporaries_and_no_room_left_is_not_cut():
+    own = contract.plan("ij,jk->ik", *operands_for("ij,jk"), semiring="max_plus").schedule
+    assert choose(own.contraction, lambda *_: 0, -1, {}) == ({}, 0)
