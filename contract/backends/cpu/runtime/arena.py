@@ -61,33 +61,39 @@ def _by_size(lives: list[_Life]) -> tuple[dict[int, int], int]:
 def _by_time(lives: list[_Life]) -> tuple[dict[int, int], int]:
     """Put each buffer in the tightest gap that there is when it is first written."""
     offsets: dict[int, int] = {}
-    gaps: list[tuple[int, int]] = []  # These are the free ranges below `top`, in order.
+    gaps: list[tuple[int, int]] = []  # These are the size and start of each free range below `top`.
+    stop_of: dict[int, int] = {}
+    start_of: dict[int, int] = {}
     live: list[tuple[int, int, int]] = []
     top = peak = 0
+
+    def add(start: int, stop: int) -> None:
+        stop_of[start], start_of[stop] = stop, start
+        bisect.insort(gaps, (stop - start, start))
+
+    def take(start: int) -> int:
+        """Remove the gap at `start`, and return its end."""
+        stop = stop_of.pop(start)
+        del start_of[stop], gaps[bisect.bisect_left(gaps, (stop - start, start))]
+        return stop
+
     for buffer, size, first, last in lives:
-        while live and live[0][0] < first:
-            top = _release(gaps, *heapq.heappop(live)[1:], top)
-        fits = [(stop - start, i) for i, (start, stop) in enumerate(gaps) if stop - start >= size]
-        if fits:
-            spare, i = min(fits)
-            offsets[buffer], stop = gaps[i]
-            gaps[i : i + 1] = [(offsets[buffer] + size, stop)] * (spare > size)
+        while live and live[0][0] < first:  # A range that is set free joins its neighbours.
+            _, start, stop = heapq.heappop(live)
+            if stop in stop_of:
+                stop = take(stop)
+            if start in start_of:
+                take(start := start_of[start])
+            if stop == top:
+                top = start
+            else:
+                add(start, stop)
+        if (tightest := bisect.bisect_left(gaps, (size, 0))) < len(gaps):
+            if (stop := take(start := gaps[tightest][1])) > start + size:
+                add(start + size, stop)
         else:
-            offsets[buffer], top = top, top + size
+            start, top = top, top + size
             peak = max(peak, top)
-        heapq.heappush(live, (last, offsets[buffer], offsets[buffer] + size))
+        offsets[buffer] = start
+        heapq.heappush(live, (last, start, start + size))
     return offsets, peak
-
-
-def _release(gaps: list[tuple[int, int]], start: int, stop: int, top: int) -> int:
-    """Add a range to the gaps, joined with its neighbours, and return the new top."""
-    i = bisect.bisect(gaps, (start, stop))
-    if i < len(gaps) and gaps[i][0] == stop:
-        stop = gaps.pop(i)[1]
-    if i > 0 and gaps[i - 1][1] == start:
-        i -= 1
-        start = gaps.pop(i)[0]
-    if stop == top:
-        return start
-    gaps.insert(i, (start, stop))
-    return top
