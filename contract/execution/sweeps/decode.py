@@ -79,7 +79,7 @@ def decode(
     labels, only = contraction.decoded, only_index(contraction, value)
     walk = Walk(traceback, tuple(starts), labels)
     arrays = [x if x is None else x.ravel() for x in (only, flat, final)]
-    if is_many(len(earlier), contraction.target):
+    if earlier and is_many(len(contraction.steps), contraction.target):
         (found,) = walk(*(x[None] for x in arrays if x is not None))
     else:
         (found,) = walk.plain(*arrays)
