@@ -12,7 +12,9 @@ from contract.api.intake import Accepted, are_numpy
 from contract.api.narrowing import check_range, narrow, narrow_together
 from contract.api.tempering import tempered_job
 from contract.backends.pausing import collector_paused
+from contract.backends.target import current_target
 from contract.execution.step_builder import Packed
+from contract.primitives import host_join
 from contract.primitives.rules import standard_promotion
 from semiring.caching import Cache
 
@@ -26,13 +28,15 @@ def execute(
     accepted: Accepted,
     *arguments: Any,
     packs: bool = False,
+    joins: bool = False,
     place: Callable[[list[Any]], Any] | None = None,
     family: Hashable = None,
     then: tuple[Any, ...] = (),
 ) -> Any:
     """`job(*static, operands, captured, *arguments)`, under `jit`.
 
-    If `packs`, NumPy operands go to the device as one `Packed` array. `place` puts them on a mesh.
+    If `packs`, NumPy operands go to the device as one `Packed` array. If `joins`, so do those that
+    an eager derivative follows. `place` puts them on a mesh.
     `family` is a size that users may vary from call to call, such as a number of states. The code
     for a value of it is kept for long only once that value has come back.
     `then` is a function and its static arguments. It is called last, with the job's results.
@@ -48,6 +52,8 @@ def execute(
     given: Any
     if packs and are_numpy(arrays):
         given = Packed(narrow_together(arrays, signature))
+    elif joins and not is_guarded() and host_join.are_joinable(arrays, current_target()):
+        given = Packed(host_join.join(arrays, current_target()))
     else:
         given = [narrow(x, position, signature) for position, x in enumerate(arrays)]
     check_range(arrays, signature)

@@ -56,7 +56,10 @@ def run_job(
 ) -> Any:
     """Run a job. `then` is as for `execute`."""
     static, arguments = (job, schedule, sharded), (*arguments, accepted.patterns, accepted.evidence)
-    return execute(_on_one_device, static, accepted, *arguments, packs=schedule.packs, then=then)
+    packs, joins = schedule.packs, job is value_job and schedule.packs_tangents
+    return execute(
+        _on_one_device, static, accepted, *arguments, packs=packs, joins=joins, then=then
+    )
 
 
 def _on_one_device(job: Job, schedule: Schedule, sharded: Sharded, *args: Any) -> Any:

@@ -7,11 +7,16 @@ Both results are ordinary programs, so they can be differentiated again.
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from contract.ir.program import Fold, Program, ProgramBuilder, View
-from contract.ir.reducers.tangents import Addition, copy, formula, total
+import jax.numpy as jnp
+
+from contract.ir.program import Fold, Program, ProgramBuilder, Shapes, View, row_major
+from contract.ir.reducers.tangents import Addition, Formula, copy, formula, total
 from contract.ir.reindexing import fold_onto
 from contract.ir.tape import Tape
 from semiring.elements import is_float
@@ -49,15 +54,36 @@ def linearise(program: Program, moving: Sequence[int], *, may_keep_terms: bool) 
 
 
 def can_linearise(program: Program, moving: Sequence[int]) -> bool:
-    """True if each fold that a tangent reaches has a rule, and views whole buffers."""
-    reached = _reached(program.folds, moving)
+    """True if each fold that a tangent reaches has a rule, and views whole buffers.
+
+    An argument may also hold several arrays end to end.
+    """
+    reached, packed = _reached(program.folds, moving), set()
     for fold in program.folds:
         views = [view for view in (*fold.inputs, *fold.outputs) if view.buffer in reached]
-        if views and not fold.reducer.differentiates(fold, program):
+        if fold.conversions or (views and not fold.reducer.differentiates(fold, program)):
             return False
-        if not all(map(program.is_over_whole, views)):
-            return False
-    return not any(fold.conversions for fold in program.folds)
+        packed.update([view.buffer for view in views if not program.is_over_whole(view)])
+    return max(packed, default=-1) < program.arity and _are_packed(program, packed)
+
+
+def _are_packed(program: Program, buffers: set[int]) -> bool:
+    """True if these buffers are read only in dense parts, which do not overlap."""
+    reads = {view for fold in program.folds for view in fold.inputs if view.buffer in buffers}
+    pairs = itertools.pairwise(sorted({_place(program, view) for view in reads}))
+    return all(_is_part(program, view) and program.is_dense(view) for view in reads) and all(
+        (buffer, offset + math.prod(shape)) <= later[:2] for (buffer, offset, shape), later in pairs
+    )
+
+
+def _is_part(shapes: Shapes, view: View) -> bool:
+    """True if the view is one of several arrays that are packed in its buffer."""
+    size = math.prod(shapes.buffers[view.buffer].shape)
+    return not view.coordinates and shapes.extent(view.labels) < size
+
+
+def _place(shapes: Shapes, view: View) -> tuple[int, int, tuple[int, ...]]:
+    return view.buffer, view.offset, shapes.shape(view.labels)
 
 
 def transpose(
@@ -76,22 +102,37 @@ def transpose(
     # A buffer's own number is free to hold its cotangent, since no linear fold is kept.
     arguments = [i for i in range(program.arity) if i not in reached]
     arguments += (seeds := [program.results[position] for position in given])
-    terms: dict[int, list[int]] = {buffer: [buffer] for buffer in seeds}
+    terms: dict[Hashable, list[int]] = {buffer: [buffer] for buffer in seeds}
+
+    # Each part of a packed argument or result has a cotangent of its own, in a dense buffer.
+    ends, parts = {*linear, *seeds}, defaultdict[int, dict[Hashable, View]](dict)
+    for view in (x for fold in program.folds for x in fold.inputs + fold.outputs):
+        if view.buffer in ends and _is_part(program, view):
+            parts[view.buffer][_place(program, view)] = view
+    for buffer in seeds:
+        for place, view in parts.get(buffer, {}).items():
+            terms[place] = [formula(builder, copy, [view], view.labels, is_linear=True).buffer]
+
+    def key(view: View) -> Hashable:
+        return _place(program, view) if view.buffer in parts else view.buffer
 
     def cotangent(view: View) -> View:
-        return total(builder, [View(buffer, *view[1:]) for buffer in terms.pop(view.buffer)])
+        buffers = terms.pop(key(view))
+        if view.buffer in parts:
+            view = view._replace(strides=row_major(program.shape(view.labels)), offset=0)
+        return total(builder, [View(buffer, *view[1:]) for buffer in buffers])
 
     views: dict[int, View] = {}
     for fold in reversed(program.folds):
         reducer, inputs, outputs, summed = fold
-        live = tuple([i for i, view in enumerate(outputs) if view.buffer in terms])
+        live = tuple([i for i, view in enumerate(outputs) if key(view) in terms])
         if not live:
             continue
         flows = [cotangent(outputs[i]) for i in live]
         views |= {view.buffer: view for view in inputs}
         if isinstance(reducer, Addition):
             for view in inputs:
-                terms.setdefault(view.buffer, []).append(flows[0].buffer)
+                terms.setdefault(key(view), []).append(flows[0].buffer)
             continue
         fixed = inputs[: len(inputs) - reducer.linear_inputs]
         if not reducer.linear_inputs or any(view.buffer in reached for view in fixed):
@@ -104,15 +145,37 @@ def transpose(
             transposed, target = reducer.transposed_for(group, live), moving[group[0]]
             found = fold_onto(builder, transposed, [*fixed, *flows], target, tuple(labels))
             for i, term in zip(group, found):
-                terms.setdefault(moving[i].buffer, []).append(term.buffer)
-    wanted = [position for position in linear if position in terms]
+                terms.setdefault(key(moving[i]), []).append(term.buffer)
+    wanted = [i for i in linear if not terms.keys().isdisjoint(parts.get(i, [i]))]
     results, taken = [], set(arguments)
-    for flow in (cotangent(builder.behind(views[position])) for position in wanted):
+    for position in wanted:
+        if position in parts:
+            own = [view for place, view in parts[position].items() if place in terms]
+            results.append(_packed(builder, own, list(map(cotangent, own))))
+            continue
+        flow = cotangent(builder.behind(views[position]))
         if flow.buffer in taken:  # A result needs a buffer of its own.
             flow = formula(builder, copy, [flow], flow.labels, is_linear=True)
         taken.add(flow.buffer)
         results.append(flow.buffer)
     return extract(builder, arguments, results, program.parallel), wanted
+
+
+def _packed(builder: ProgramBuilder, parts: Sequence[View], flows: Sequence[View]) -> int:
+    """A new buffer like that of `parts`, with `flows` in their places and zeros elsewhere."""
+    shape, dtype = builder.buffers[parts[0].buffer]
+    whole = builder.array(tuple(map(builder.label, shape)), dtype)
+    copies = Formula(copy, (dtype,), dtype, is_linear=True)
+    if sum(builder.extent(view.labels) for view in parts) < math.prod(shape):
+        zero = formula(builder, _zero, flows[:1], (), flows[0].labels, is_linear=True)
+        builder.folds.append(Fold(copies, (zero,), (whole,), ()))
+    for view, flow in zip(parts, flows):
+        builder.folds.append(Fold(copies, (flow,), (View(whole.buffer, *view[1:]),), ()))
+    return whole.buffer
+
+
+def _zero(x: Any) -> Any:
+    return jnp.zeros_like(x)
 
 
 def _alike(views: Sequence[View], wanted: set[int], *, alone: bool) -> list[tuple[int, ...]]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from contract.backends.pausing import collector_paused
+from contract.backends.target import Kernels
 from contract.backends.xla.tiny import MOST_FOLDS
 from contract.errors import PlanError
 from contract.execution.contraction import Contraction, Outer
@@ -26,6 +27,7 @@ from contract.execution.tiles.limits import Limit
 from contract.execution.tiles.tiling import TiledContraction
 from contract.ir.layout import Structure
 from contract.ir.program import Labels
+from contract.ir.reducers.choice import reducer_for
 from contract.order import MinFill, find_order
 from contract.planning.equation import Equation, resolve
 from contract.planning.options import Options, numbered
@@ -151,6 +153,15 @@ class Schedule:
         diagonals = map(self.equation.has_diagonal, range(len(forms)))
         is_uniform = len({types for _, types in forms}) == 1
         return is_uniform and self.contraction.is_packable and not any(diagonals)
+
+    @functools.cached_property
+    def packs_tangents(self) -> bool:
+        """True if the value's derivative reads packed operands in place, and returns one array."""
+        own, options = self.contraction, self.options
+        if not self.packs or own.target.kernels is not Kernels.ALL or own.algebra.is_tuple:
+            return False
+        is_whole = not (options.limit or options.tile or own.outer or own.mapper or own.uses_dot)
+        return is_whole and reducer_for(own.algebra, 2, True).has_jvp
 
     def operands(self, given: Any, *, for_value: bool = False) -> Operands:
         """Operands as `contraction` takes them: lifted, converted, and without diagonals."""

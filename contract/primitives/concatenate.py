@@ -6,16 +6,18 @@ CPU, one program of copies does them all in one call.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from contract.backends.target import Kernels, Target
-from contract.ir.program import Fold, ProgramBuilder
+from contract.ir.program import Fold, Program, ProgramBuilder
 from contract.ir.reducers.tangents import Formula, copy, formula
 from contract.primitives.program import run
 
@@ -66,11 +68,16 @@ def _by_kernels(arrays: Sequence[Any], shapes: Shapes, target: Target, joins: bo
     """The copies, or no arrays where XLA should make them."""
     if not is_many(len(shapes), target) or any(0 in shape for shape in shapes):
         return []
-    builder, dtype = ProgramBuilder(()), arrays[0].dtype
+    return run(_copies(tuple(shapes), arrays[0].dtype, joins), arrays, target.for_long_programs)
+
+
+@functools.lru_cache(maxsize=8)
+def _copies(shapes: Shapes, dtype: np.dtype, joins: bool) -> Program:
+    """This is cached since each eager gradient of a network ends in the same split."""
+    builder = ProgramBuilder(())
     axes = [tuple(map(builder.label, shape)) for shape in shapes]
     sources = [builder.array(x, dtype) for x in axes] if joins else builder.packed(axes, dtype)
     results = builder.packed(axes, dtype) if joins else [builder.array(x, dtype) for x in axes]
     reducer = Formula(copy, (dtype,), dtype, is_linear=True)
     builder.folds += [Fold(reducer, (x,), (y,), ()) for x, y in zip(sources, results)]
-    program = builder.finish(len(arrays), results[:1] if joins else results)
-    return run(program, arrays, target.for_long_programs)
+    return builder.finish(len(shapes), results[:1]) if joins else builder.finish(1, results)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import ad, mlir
 
 from contract.backends import fallback
@@ -21,11 +22,11 @@ from contract.backends.xla.folds import run_plain
 from contract.backends.xla.tiny import MOST_FOLDS
 from contract.backends.xla.views import interpret
 from contract.ir import derivatives
-from contract.ir.program import Fold, Labels, Program, ProgramBuilder
+from contract.ir.program import Buffer, Fold, Labels, Program, ProgramBuilder
 from contract.ir.reducers.base import Reducer
 from contract.ir.reducers.implicit import SingularTerms, implicit_sum
 from contract.ir.reducers.tangents import Formula
-from contract.ir.tape import INDEX
+from contract.ir.tape import INDEX, Tape
 from contract.ir.tracing import has_forward_mode
 from contract.primitives import data_parallel
 from contract.primitives.rules import (
@@ -38,8 +39,10 @@ from contract.primitives.rules import (
 from semiring.replay import vary_alike
 
 _RECOMPUTED_TERMS = 1 << 15
-"""With fewer terms than this to a fold, on average, a derivative runs the folds again. Passing what
-they wrote from call to call would cost more, at some microseconds for each array."""
+"""A derivative runs a long program's folds of fewer terms again, or all of them if that is their
+average. Passing what they wrote from call to call would cost more, at microseconds an array."""
+_CONSTANT_ENTRIES = 1 << 14
+"""XLA takes far less time over a constant of this size than over the loop that would fill it."""
 _RECOMPUTED_DEPTH = 128
 """A product of this depth takes about as long as storing its results in fresh memory."""
 
@@ -120,7 +123,7 @@ def _by_reducers(
     may_keep_terms = target.kernels is not Kernels.ALL
     linearised = derivatives.linearise(program, list(tangents), may_keep_terms=may_keep_terms)
     tape = linearised.tape
-    counters = [jnp.arange(length, dtype=INDEX) * step for length, step in tape.counters]
+    counters = [_counter(tape, length, step, is_whole) for length, step in tape.counters]
     arrays = dict(zip(linearised.arguments, primals + counters))
     terms = sum([program.extent(fold.kept + fold.summed) for fold in program.folds])
     recomputes = is_whole and terms < _RECOMPUTED_TERMS * len(program.folds)
@@ -136,8 +139,7 @@ def _by_reducers(
     if recomputes:
         results = run(program, primals, target)
     else:
-        dropped = _cheaper_again(program, tape) if 1 < len(program.folds) <= MOST_FOLDS else ()
-        compute([*program.results, *(i for i in linearised.residuals if i not in dropped)])
+        compute([*program.results, *_saved(program, linearised)])
         results = [arrays[i] for i in program.results]
     arrays.update(zip(linearised.tangents, tangents.values()))
     compute(slopes := [tape.tangents.get(i) for i in program.results])
@@ -179,6 +181,33 @@ def _without_rule(
         tangents,
     )
     return list(map(dict(zip(implicit.parts, found)).get, range(len(sums))))
+
+
+def _counter(tape: Tape, length: int, step: int, is_whole: bool) -> Any:
+    """0, step, 2 * step and so on. For a whole program, XLA should have no loop to compile."""
+    if not is_whole or length > _CONSTANT_ENTRIES:
+        return jnp.arange(length, dtype=INDEX) * step
+    # Without the spare entry, XLA would see a range and make a loop of it again.
+    tape.buffers[tape.counters[length, step]] = Buffer((length + 1,), INDEX)
+    return np.append(np.arange(length) * step, -1).astype(INDEX)
+
+
+def _saved(program: Program, linearised: derivatives.Linearised) -> list[int]:
+    """The buffers that the value's call passes on. The tangent's call computes the rest again."""
+    tape, residuals = linearised.tape, linearised.residuals
+    if len(program.folds) <= MOST_FOLDS:
+        dropped = _cheaper_again(program, tape) if len(program.folds) > 1 else ()
+        return [i for i in residuals if i not in dropped]
+    needed, results, saved = set(residuals), set(program.results), []
+    for fold in reversed(tape.folds):
+        written = [view.buffer for view in fold.outputs if view.buffer in needed]
+        # A result is passed on too, so its fold would write to an argument if it ran again.
+        ends = any(view.buffer in results for view in fold.outputs)
+        if ends or tape.extent(fold.kept + fold.summed) >= _RECOMPUTED_TERMS:
+            saved += written
+        elif written:
+            needed.update([view.buffer for view in fold.inputs])
+    return saved
 
 
 def _cheaper_again(program: Program, tape: ProgramBuilder) -> set[int]:
