@@ -96,7 +96,7 @@ def _schedule():
 
 
 def _load(text, entry, symbols):
-    return host.link(*host.machine_code([text]), entry, symbols)
+    return host.link(host.compile_soon(text).result(), entry, symbols)
 
 
 @functools.cache

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from typing import Any
 
 from contract.backends.cpu import elf
@@ -18,14 +18,21 @@ from contract.backends.target import UNITS, Target, VectorUnit
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 """This only decides how finely work is cut. XLA's pool decides how many threads run it."""
-_COMPILING_THREADS = 4
-"""One thread prepares modules about as fast as this many generate their code."""
+_emitters = threading.Semaphore(min(THREADS, 4))
+"""One thread prepares modules about as fast as four generate their code."""
+_unfinished: set[Future[bytes]] = set()
 _engines: list[Any] = []  # Compiled programs hold bare addresses, so code is never unloaded.
 
+
+def _before_fork() -> None:
+    """A child would never get a lock that another thread held, so a fork waits for the compiler."""
+    lock.acquire()
+    wait(_unfinished.copy())
+
+
 if hasattr(os, "register_at_fork"):
-    # A child would never get a lock that another thread held, so a fork waits for the compiler.
     os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release
     )
 
 
@@ -59,25 +66,31 @@ def _new_machine() -> Any:
     return _target().create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 
-def machine_code(texts: Sequence[str]) -> list[bytes]:
-    """Compile each module for this host, into an object file.
+def compile_soon(text: str) -> Future[bytes]:
+    """Begin to compile a module for this host, into an object file.
 
-    This thread parses and optimises them, the longest first. Most of the time goes to generating
-    code, which other threads do meanwhile.
+    This thread parses and optimises it. Most of the time goes to generating code, which another
+    thread does while this one goes on.
     """
-    futures = {}
-    with lock, ThreadPoolExecutor(min(THREADS, _COMPILING_THREADS)) as pool:
-        # Where no thread can start, as while Python exits, this one does the rest.
-        with contextlib.suppress(RuntimeError):
-            for text in sorted(texts, key=len, reverse=True) if len(texts) > 1 else ():
-                futures[text] = pool.submit(emit_object, *_prepared(text))
-        return [futures[x].result() if x in futures else emit_object(*_prepared(x)) for x in texts]
 
+    def emit(module: Any, machine: Any) -> None:
+        try:
+            with _emitters:
+                code = emit_object(module, machine)
+            future.set_result(code)
+        except BaseException as error:
+            future.set_exception(error)
 
-def _prepared(text: str) -> tuple[Any, Any]:
-    """The optimised module, and a machine for it alone."""
-    machine = _new_machine()
-    return optimised(text, machine, lightly=True), machine
+    with lock:
+        future, machine = Future[bytes](), _new_machine()
+        work = optimised(text, machine, lightly=True), machine
+        try:
+            threading.Thread(target=emit, args=work, name="semiring compiler").start()
+        except RuntimeError:  # No thread can start, as while Python exits.
+            emit(*work)
+        _unfinished.add(future)
+        future.add_done_callback(_unfinished.discard)
+    return future
 
 
 def link(code: bytes, entry: str, symbols: Mapping[str, int]) -> int:

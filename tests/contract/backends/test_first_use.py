@@ -103,7 +103,7 @@ def resident_after(numbers):
         ring = semiring.Semiring("own", add=jnp.maximum, mul=mul, zero=-jnp.inf, one=0)
         # Only lowered, since XLA keeps over a megabyte for any program that it compiles.
         jax.jit(lambda a: contract.matmul(a, a, semiring=ring)).lower(np.ones((64, 64), "f"))
-        modules.load(table._waiting.values())
+        modules.load(list(table._waiting.values()))
     return np.array([int(open("/proc/self/statm").read().split()[1]), entries.count("kernel")])
 
 entries, host.link = [], link

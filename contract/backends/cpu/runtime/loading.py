@@ -31,9 +31,14 @@ def ffi_target(recipes: tuple[Recipe, ...], deferred: frozenset[Recipe] = frozen
     It is a hash of all their text, so a cached executable can never meet another kernel. Those
     that are `deferred` are compiled only when a task first needs them.
     """
-    run, kernels = module_for(_RUNTIME), [module_for(recipe) for recipe in recipes]
-    modules.load([run, *(x for recipe, x in zip(recipes, kernels) if recipe not in deferred)])
-    return _registered(run, *kernels)
+    # Each module compiles while the text of the next is written, and deferred ones come last.
+    needed: list[Module] = []
+    for recipe in _RUNTIME, *(each for each in recipes if each not in deferred):
+        needed.append(module_for(recipe))
+        modules.begin(needed[-1])
+    kernels = list(map(module_for, recipes))
+    modules.load(needed)
+    return _registered(needed[0], *kernels)
 
 
 @once
@@ -53,7 +58,7 @@ def _register(name: str, kernels: int) -> None:
 
 @once
 def _handler_code() -> bytes:
-    return modules.machine_code([Text.of(handler.build_handler())])[0]
+    return modules.machine_code(Text.of(handler.build_handler()))()
 
 
 def failure() -> str | None:
@@ -70,6 +75,7 @@ def _failure() -> str | None:
         modules.libc()
         # XLA runs a handler as it is registered, to ask for its version. That reads no table.
         _register("semiring_trial", ctypes.addressof(ctypes.c_int64()))
+        modules.begin(module_for(_RUNTIME))  # Every call needs it, and it compiles meanwhile.
     except Exception as error:
         return f"kernels cannot be loaded ({type(error).__name__}: {error})"
     return None

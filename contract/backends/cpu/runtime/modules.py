@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,6 +50,8 @@ class Module:
     subroutines: tuple[Module, ...]
     address: int = 0
     """That of its entry, once it is loaded."""
+    code: Callable[[], bytes] | None = None
+    """What gives its machine code, between `begin` and `load`."""
 
 
 _modules: dict[str, Module] = {}
@@ -74,24 +76,38 @@ def _interned(text: Text, subroutines: tuple[Module, ...]) -> Module:
     return _modules.setdefault(digest, Module(digest, text, subroutines))
 
 
-def load(modules: Iterable[Module]) -> None:
-    """Give these modules their addresses. Those not on disk are compiled side by side."""
-    every = dict.fromkeys(each for module in modules for each in (*module.subroutines, module))
+def begin(module: Module) -> None:
+    """Find the machine code of a module and its subroutines, or have other threads compile it."""
     with lock:
-        missing = [module for module in every if not module.address]
-        for module, code in zip(missing, machine_code([module.text for module in missing])):
-            symbols = {each.text.entry: each.address for each in module.subroutines}
-            module.address = host.link(code, module.text.entry, libc() | symbols)
-            module.text = module.text._replace(compressed="")
+        for each in (module, *module.subroutines):  # The longest goes first.
+            if not each.address and each.code is None:
+                each.code = machine_code(each.text)
 
 
-def machine_code(texts: list[Text]) -> list[bytes]:
-    found = {text: disk.read(_key(text)) for text in texts}
-    missing = [text for text, code in found.items() if code is None]
-    compiled = dict(zip(missing, host.machine_code([text.read() for text in missing])))
-    for text, code in compiled.items():
-        disk.write(_key(text), code)
-    return [found[text] or compiled[text] for text in texts]
+def load(modules: Sequence[Module]) -> None:
+    """Give these modules their addresses. Those not on disk are compiled side by side."""
+    with lock:
+        for module in modules:
+            begin(module)
+        for module in (x for each in modules for x in (*each.subroutines, each)):
+            code, module.code = module.code, None  # After a failure, the next load begins anew.
+            if code is not None:
+                symbols = {each.text.entry: each.address for each in module.subroutines}
+                module.address = host.link(code(), module.text.entry, libc() | symbols)
+                module.text = module.text._replace(compressed="")
+
+
+def machine_code(text: Text) -> Callable[[], bytes]:
+    """A function that waits for the text's machine code, which is compiled meanwhile."""
+    if (stored := disk.read(key := _key(text))) is not None:
+        return lambda: stored
+    future = host.compile_soon(text.read())
+
+    def finished() -> bytes:
+        disk.write(key, code := future.result())
+        return code
+
+    return finished
 
 
 def _key(text: Text) -> str | None:

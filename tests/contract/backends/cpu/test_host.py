@@ -19,10 +19,11 @@ def test_the_code_is_the_same_however_many_threads_can_start(threads, monkeypatc
 
     text, started = module_text([handler.build_runtime()]), []
     texts = [text.replace("@run", f"@run{i}") for i in range(3)]
-    alone = [host.machine_code([each])[0] for each in texts]
-    monkeypatch.setattr(host, "THREADS", 4)
+    alone = [host.compile_soon(each).result() for each in texts]
+    monkeypatch.setattr(host, "_emitters", threading.Semaphore(4))
     monkeypatch.setattr(threading.Thread, "start", start)
-    assert host.machine_code(texts) == alone and len(set(alone)) == 3
+    futures = list(map(host.compile_soon, texts))
+    assert [future.result() for future in futures] == alone and len(set(alone)) == 3
 
 
 LOOKUP = """
@@ -48,6 +49,6 @@ define i64 @entry(i64 %x) nounwind {{
 def test_linked_code_finds_its_data_its_symbols_and_the_c_library(kind, by_llvm, monkeypatch):
     if by_llvm:
         monkeypatch.setattr(elf, "link", lambda *_: None)
-    (code,), given = host.machine_code([LOOKUP.format(kind=kind)]), ctypes.c_int64(300)
+    code, given = host.compile_soon(LOOKUP.format(kind=kind)).result(), ctypes.c_int64(300)
     address = host.link(code, "entry", {"given": ctypes.addressof(given)})
     assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)(-4) == 324
