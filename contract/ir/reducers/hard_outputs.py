@@ -53,17 +53,21 @@ class AnyHard(Reducer):
 
     name = "any hard"
     results = (BOOL,)
-    identity = (np.False_,)
+    identity = (np.int32(0),)
+    """A boolean state would take 64 lanes, and kernels that are slow to compile."""
 
     @property
     def inputs(self) -> Inputs:
         return {"mark": self.dtype}
 
     def term(self, inputs: Parts, index: Any) -> Parts:
-        return (inputs[0] if self.dtype == BOOL else inputs[0] < 0,)
+        return ((inputs[0] if self.dtype == BOOL else inputs[0] < 0).astype(np.int32),)
 
     def merge(self, a: Parts, b: Parts, inputs: Parts) -> Parts:
         return (a[0] | b[0],)
+
+    def finish(self, state: Parts, inputs: Parts) -> Parts:
+        return (state[0] != 0,)
 
 
 @dataclass(frozen=True)
