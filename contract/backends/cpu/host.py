@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any
 
 from contract.backends.cpu import elf
@@ -20,14 +20,16 @@ THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 
 """This only decides how finely work is cut. XLA's pool decides how many threads run it."""
 _emitters = threading.Semaphore(min(THREADS, 4))
 """One thread prepares modules about as fast as four generate their code."""
-_unfinished: set[Future[bytes]] = set()
+_EMITTER = "semiring compiler"
 _engines: list[Any] = []  # Compiled programs hold bare addresses, so code is never unloaded.
 
 
 def _before_fork() -> None:
     """A child would never get a lock that another thread held, so a fork waits for the compiler."""
     lock.acquire()
-    wait(_unfinished.copy())
+    for thread in threading.enumerate():
+        if thread.name == _EMITTER and thread.is_alive():
+            thread.join()
 
 
 if hasattr(os, "register_at_fork"):
@@ -81,16 +83,20 @@ def compile_soon(text: str) -> Future[bytes]:
         except BaseException as error:
             future.set_exception(error)
 
+    future: Future[bytes] = Future()
     with lock:
-        future, machine = Future[bytes](), _new_machine()
-        work = optimised(text, machine, lightly=True), machine
+        thread = threading.Thread(target=emit, args=_prepared(text), name=_EMITTER, daemon=False)
         try:
-            threading.Thread(target=emit, args=work, name="semiring compiler").start()
+            thread.start()
         except RuntimeError:  # No thread can start, as while Python exits.
-            emit(*work)
-        _unfinished.add(future)
-        future.add_done_callback(_unfinished.discard)
+            thread.run()
     return future
+
+
+def _prepared(text: str) -> tuple[Any, Any]:
+    """The optimised module, and a machine for it alone."""
+    machine = _new_machine()
+    return optimised(text, machine, lightly=True), machine
 
 
 def link(code: bytes, entry: str, symbols: Mapping[str, int]) -> int:
