@@ -33,6 +33,8 @@ _DEEPEST = 40
 """Loops that are nested deeper than this would never end."""
 _FREE_CUT = 0.15
 """What a cut that repeats no term is charged for each halving, as a share of the time."""
+_TINY_BYTES = 128
+"""A value of this size takes no longer to compute than its step takes to start."""
 _LIVE_BLOCKS = 3
 """About how many of the largest blocks are live at once."""
 _COPIES_SHARE = 1 / 2
@@ -68,6 +70,8 @@ class Rule(NamedTuple):
     """A value that has a loop's label is held only up to this share of that."""
     may_be_uneven: bool
     uses_threads: bool
+    per_step: int = 0
+    """A tiny value is held too, if it takes at most these bytes for each step that that saves."""
 
 
 _RULES = (
@@ -75,6 +79,7 @@ _RULES = (
     Rule(1 / 64, 1, may_be_uneven=True, uses_threads=True),
     Rule(1 / 16, 1, may_be_uneven=True, uses_threads=True),
     Rule(1 / 4, 1 / 4, may_be_uneven=True, uses_threads=True),
+    Rule(1 / 512, 1, may_be_uneven=False, uses_threads=False, per_step=16),
     Rule(1 / 512, 1, may_be_uneven=False, uses_threads=False),
     Rule(1 / 4, 1 / 16, may_be_uneven=True, uses_threads=False),
     Rule(1 / 128, 1, may_be_uneven=False, uses_threads=True),
@@ -120,12 +125,14 @@ class _Tree:
         self.bytes: dict[int, int] = {}
         self.work: dict[int, int] = {}
         self.peak: dict[int, int] = {}
+        self.count: dict[int, int] = {}
         self.below: dict[int, list[int]] = {}
         for position in positions:
             step, children = search.steps[position], search.children[position]
             entries = math.prod(map(sizes.__getitem__, step.kept))
             self.work[position] = entries * (1 + math.prod(map(sizes.__getitem__, step.summed)))
             self.below[position] = self.in_order([i for i in children if i in self.bytes])
+            self.count[position] = 1 + sum([self.count[i] for i in self.below[position]])
             held = peak = 0
             for child in self.below[position]:
                 peak, held = max(peak, held + self.peak[child]), held + self.bytes[child]
@@ -148,6 +155,8 @@ class Search:
             contraction.sizes,
         )
         self.children = [[v - count for v in step.sources if v >= count] for step in self.steps]
+        self._parents = {child: i for i, children in enumerate(self.children) for child in children}
+        self._summed_at = {label: i for i, step in enumerate(self.steps) for label in step.summed}
         self._itemsizes = [dtype.itemsize for dtype in contraction.algebra.dtypes]
         self._visits = 0
         self._whole = _Tree(self, range(len(self.steps)), self._sizes)
@@ -285,11 +294,16 @@ class Search:
         self, tree: _Tree, root: int, label: int, small: float, rule: Rule
     ) -> tuple[list[int], list[int]]:
         """The steps inside a loop over `label`, and those whose results it takes ready made."""
-        inside, before = [root], list[int]()
+        # The steps from the one that sums the label up to the root can never run before the loop.
+        path = [root if label in self.steps[root].kept else self._summed_at[label]]
+        while path[-1] != root:
+            path.append(self._parents[path[-1]])
+        inside, before, needed = [root], list[int](), set(path)
         for position in inside:
             for child in tree.below[position]:
                 most = small * rule.sliced if label in self.steps[child].kept else small
-                (inside if tree.bytes[child] > most else before).append(child)
+                most = max(most, min(rule.per_step * tree.count[child], _TINY_BYTES))
+                (inside if tree.bytes[child] > most or child in needed else before).append(child)
         return inside, tree.in_order(before)
 
 
