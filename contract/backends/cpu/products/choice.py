@@ -36,6 +36,9 @@ _TINY = 512
 _MANY_BUFFERS, _SMALL = 64, 1 << 14
 """A program with this many buffers is a network. Its folds are too many to choose for, or to need
 further kernels, up to this many terms. The `networks` benchmark set both."""
+_DENSE_MARGIN = 1.15
+"""In a network the dense nest must win by this factor, since each of its many variants takes a
+tenth of a second to compile."""
 
 
 def is_network(program: Program) -> bool:
@@ -80,6 +83,7 @@ def _cheapest(program: Program, fold: Fold, unit: VectorUnit, may_prune: bool) -
     if program.extent(fold.kept + fold.summed) < least:
         return across.launch(fold.reducer, kept, summed, traits(fold.reducer, unit)[0], 1)
     options = _thin_options(fold.reducer, kept, summed, unit)
+    worthwhile = min([x.cycles for x in options]) / (_DENSE_MARGIN if is_network(program) else 1)
     batch, rows, columns = sides(fold)
     for left, right in ((rows, columns), (columns, rows)) if rows else ():
         roles = tuple(role_of(view.labels, left, right) for view in fold.inputs)
@@ -89,7 +93,9 @@ def _cheapest(program: Program, fold: Fold, unit: VectorUnit, may_prune: bool) -
         deep = [not set(view.labels).isdisjoint(fold.summed) for view in fold.inputs]
         moved = tuple(Role.RIGHT if x and y else role for role, x, y in zip(roles, free, deep))
         for each in dict.fromkeys((roles, moved)):
-            options.append(dense_option.option(fold.reducer, each, shape, unit, may_prune))
+            own = dense_option.option(fold.reducer, each, shape, unit, may_prune)
+            if own.cycles < worthwhile:
+                options.append(own)
     cycles, launch = min(options, key=lambda option: option.cycles)
     return launch(_tasks(cycles))
 
