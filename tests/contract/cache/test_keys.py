@@ -30,7 +30,9 @@ def values():
     functions = lambda x: x + 1, lambda x: x + 2, lambda x: x * 0.0, lambda x: x * -0.0, jnp.exp
     algebras = [specialise(ring, (d,))[0] for ring in (LOG, MAX_PLUS) for d in (F16, F32)]
     return [
-        *(each for algebra in algebras for each in (algebra, algebra.for_einsum)),
+        *algebras,
+        # This form is a user's own, and has no key, if that came first with the same arithmetic.
+        *(algebra.for_einsum for algebra in algebras if algebra.for_einsum.name == algebra.name),
         *(None, 0, 0.0, -0.0, False, "0", b"0", np.int32(0), np.float32(0), F32, F64, "float32"),
         *((), ((),), (1, 2), range(1, 3), ((1,), 2), ((1, 2),), ((), F32), Buffer((), F32), *Role),
         *(*UNITS.values(), dataclasses.replace(UNITS["avx2"], widest_tile=2)),
