@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
-from contract.backends.cpu import elf
-from contract.backends.cpu.identity import identity
 from contract.backends.llvm.compiler import emit_object, llvm, optimised
 from contract.backends.locking import lock
 from contract.backends.target import UNITS, Target, VectorUnit
@@ -36,6 +35,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release
     )
+
+
+class Identity(NamedTuple):
+    """All that machine code for this host depends on, beside its text."""
+
+    compiler: str
+    """The versions of llvmlite and of LLVM."""
+    triple: str
+    cpu: str
+    features: str
+    """As LLVM takes them: "+avx2,-avx512f" and so on."""
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+@functools.cache
+def identity() -> Identity:
+    import llvmlite
+
+    binding, features = llvm(), ""
+    with contextlib.suppress(RuntimeError):  # Where LLVM cannot ask, the CPU's name implies them.
+        features = binding.get_host_cpu_features().flatten()
+    compiler = repr((llvmlite.__version__, binding.llvm_version_info))
+    return Identity(compiler, binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
 def from_libc(*names: str) -> dict[str, int]:
@@ -102,10 +126,8 @@ def _prepared(text: str) -> tuple[Any, Any]:
 def link(code: bytes, entry: str, symbols: Mapping[str, int]) -> int:
     """Load an object file, which may refer to `symbols`, and return the address of `entry`.
 
-    Where LLVM must do it, each file has an engine of its own, which keeps their names apart.
+    Each file has an engine of its own, which keeps their names apart.
     """
-    if own := elf.link(code, entry, symbols):
-        return own
     with lock:
         for name, address in symbols.items():
             llvm().add_symbol(name, address)

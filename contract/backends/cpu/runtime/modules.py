@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from contract.backends.cpu import host
-from contract.backends.cpu.identity import Identity, identity
+from contract.backends.cpu.host import Identity, identity
 from contract.backends.cpu.runtime.launch import Recipe
 from contract.backends.llvm import compiler
 from contract.backends.llvm.builder import Function, module_text

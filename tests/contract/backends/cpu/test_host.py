@@ -1,11 +1,11 @@
-"""Modules that compile side by side come out as they do alone, and either linker loads them."""
+"""Modules that compile side by side come out as they do alone, and are linked to their symbols."""
 
 import ctypes
 import threading
 
 import pytest
 
-from contract.backends.cpu import elf, host
+from contract.backends.cpu import host
 from contract.backends.cpu.runtime import handler
 from contract.backends.llvm.builder import module_text
 
@@ -45,10 +45,7 @@ define i64 @entry(i64 %x) nounwind {{
 
 
 @pytest.mark.parametrize("kind", ["constant", "global"])
-@pytest.mark.parametrize("by_llvm", [False, True])
-def test_linked_code_finds_its_data_its_symbols_and_the_c_library(kind, by_llvm, monkeypatch):
-    if by_llvm:
-        monkeypatch.setattr(elf, "link", lambda *_: None)
+def test_linked_code_finds_its_data_its_symbols_and_the_c_library(kind):
     code, given = host.compile_soon(LOOKUP.format(kind=kind)).result(), ctypes.c_int64(300)
     address = host.link(code, "entry", {"given": ctypes.addressof(given)})
     assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)(-4) == 324

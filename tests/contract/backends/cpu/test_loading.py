@@ -1,7 +1,6 @@
 """What a new process compiles, and when. None of that ever changes a value."""
 
 import json
-import platform
 import shutil
 import subprocess
 import sys
@@ -105,19 +104,6 @@ check(square(a, ring), a, lambda x, y: np.minimum(x + y, np.float32({0})))
     source = copy / "contract/backends/llvm/builder.py"
     source.write_text(source.read_text().replace("%v", "%w"))
     assert counts(script.format(1.5), copy)[0] == everything
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="needs ELF")
-def test_cached_code_runs_without_llvm_but_only_on_the_same_cpu(tmp_path):
-    script = "check(square(a), a); import sys; assert ('llvmlite.binding' in sys.modules) == {}\n"
-    counts(script.format(True))
-    # LLVM then loads on one of XLA's threads, for the fallback.
-    assert counts(script.format(False) + "check(square(spoilt), spoilt)")[0] > 0
-    (other := tmp_path / "cpuinfo").write_text(
-        Path("/proc/cpuinfo").read_text().replace("fpu ", "")
-    )
-    moved = f"from contract.backends.cpu import identity; identity._CPU_INFO = '{other}'\n"
-    counts(moved + script.format(True))
 
 
 def test_a_fallback_is_compiled_once_and_only_when_data_needs_it(monkeypatch):
