@@ -12,8 +12,8 @@ from dataclasses import replace
 from contract.execution.contraction import Contraction
 from contract.execution.steps import make_steps
 from contract.execution.tiles import footprint
-from contract.execution.tiles.nest.search import Search, costliest_cuts
-from contract.execution.tiles.nest.value import suits
+from contract.execution.tiles.blocking.search import Search, costliest_cuts
+from contract.execution.tiles.blocking.value import suits
 from contract.order import MinFill, find_order
 
 _ORDERS, _ORDERED_STEPS = 8, 8000
@@ -38,7 +38,7 @@ def for_limit(contraction: Contraction, limit: float, method: MinFill) -> Contra
     for number in range(1, 1 + min(_ORDERS, _ORDERED_STEPS // len(contraction.steps))):
         if found[0].cost <= _GOOD_ENOUGH * search.least_cost:
             break
-        block = contraction.resized(dict(costliest_cuts(found[0].nest)[:number]))
+        block = contraction.resized(dict(costliest_cuts(found[0].blocking)[:number]))
         own = MinFill(_EFFORT * method.effort, method.seed + number)
         order = functools.partial(find_order, output=block.output, sizes=block.sizes, optimize=own)
         other = replace(

@@ -16,9 +16,9 @@ from contract.execution.contraction import Contraction
 from contract.execution.step_builder import Operands
 from contract.execution.sweeps.marginals import Targets
 from contract.execution.tiles import footprint, loops, nesting, refusals, stages
+from contract.execution.tiles.blocking.value import Blocked, blocked_for
 from contract.execution.tiles.choice import Choice, choose
 from contract.execution.tiles.limits import MAX_OPERATIONS, Limit, Tile, blocks, device_memory
-from contract.execution.tiles.nest.value import Nested, in_nest
 from contract.execution.tiles.stages import Stage
 from semiring.algebra import Algebra
 from semiring.elements import Parts
@@ -48,11 +48,11 @@ class TiledContraction:
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
-        return self._nested.stages if self._nested else self._in_stages
+        return self._blocked.stages if self._blocked else self._in_stages
 
     @functools.cached_property
-    def _nested(self) -> Nested | None:
-        return None if self._given else in_nest(self.contraction, self._room)
+    def _blocked(self) -> Blocked | None:
+        return None if self._given else blocked_for(self.contraction, self._room)
 
     @functools.cached_property
     def _in_stages(self) -> list[Stage]:
@@ -88,8 +88,8 @@ class TiledContraction:
         contraction = self.contraction
 
         def forward(operands: Operands, captured: Parts) -> Parts:
-            if self._nested:
-                return self._nested.value(operands, captured, self._without_nest)
+            if self._blocked:
+                return self._blocked.value(operands, captured, self._without_blocking)
             return stages.run_stages(contraction, self.stages, operands, captured)
 
         is_as_given = [stage.tile for stage in self.stages] == [self._given]
@@ -111,8 +111,8 @@ class TiledContraction:
         switching.defjvp(in_smaller_tiles)
         return switching(operands, captured)
 
-    def _without_nest(self, operands: Operands, captured: Parts) -> Parts:
-        """The value in XLA's loops, which need more memory than a nest."""
+    def _without_blocking(self, operands: Operands, captured: Parts) -> Parts:
+        """The value in XLA's loops, which need more memory than a blocking."""
         needed = self._reserved + max(stage.bytes for stage in self._in_stages)
         if needed > self.limit.bytes:
             job = "without kernels it"

@@ -1,4 +1,4 @@
-"""The search for a *nest*: a network's steps in nested loops, which fit in some room.
+"""The search for a *blocking*: a network's steps in nested loops, which fit in some room.
 
 Each loop cuts one label. It goes round a step with a small result, and round the steps below that
 have large ones. Small values are computed before it and held. Inside, the blocks are smaller, so
@@ -49,7 +49,7 @@ class Cut(NamedTuple):
     position: int
     label: int
     extent: int
-    body: Nest
+    body: Blocking
     adds_in_turn: bool
     """True if each block's result is added to a running sum, so that threads cannot share them."""
     is_shared: bool
@@ -57,7 +57,7 @@ class Cut(NamedTuple):
     cost: float
 
 
-Nest = tuple[int | Cut, ...]
+Blocking = tuple[int | Cut, ...]
 """Loops and positions of steps, in the order in which they run. The last gives the result."""
 
 
@@ -93,15 +93,15 @@ _FEW_RULES = 4
 _SEARCHED_STEPS = 200_000
 """How many steps a search may visit under all its rules, at some 3 microseconds each."""
 _GOOD_ENOUGH = 1.1
-"""A search stops at a nest that costs at most this many times the steps without loops."""
+"""A search stops at a blocking that costs at most this many times the steps without loops."""
 _NEAR = 1.3
-"""A nest that costs up to this many times the best is a better resort than a smaller room."""
+"""A blocking that costs up to this many times the best is a better resort than a smaller room."""
 
 
 class Found(NamedTuple):
     cost: float
     """Roughly the time on two cores, in terms."""
-    nest: Nest
+    blocking: Blocking
 
 
 class _Level(NamedTuple):
@@ -146,7 +146,7 @@ class _Tree:
 
 
 class Search:
-    """Finds nests for one contraction, by any rules and for any room."""
+    """Finds blockings for one contraction, by any rules and for any room."""
 
     def __init__(self, contraction: Contraction) -> None:
         count, self.steps, self._sizes = (
@@ -170,7 +170,7 @@ class Search:
         return sum(_step_cost(work, has_threads=True) for work in self._whole.work.values())
 
     def best(self, room: float) -> list[Found]:
-        """The best nest by as many rules as are worth trying, and then those that come near it."""
+        """The best blocking by as many rules as are worth trying, and then those near it."""
         every: list[Found] = []
         self._visits = 0
         for rule in _RULES:
@@ -182,7 +182,7 @@ class Search:
         return [found for found in every if found.cost <= _NEAR * every[0].cost]
 
     def within(self, premium: float, room: float) -> list[Found]:
-        """The first nest by a few rules that costs at most `premium` times the `least_cost`."""
+        """The first blocking by a few rules that costs at most `premium` times the `least_cost`."""
         self._visits = 0
         every = filter(None, (self.find(room, rule) for rule in _RULES[:_FEW_RULES]))
         return [*itertools.islice((x for x in every if x.cost <= premium * self.least_cost), 1)]
@@ -198,7 +198,7 @@ class Search:
         self._visits += len(tree.work)
         if level.depth > _DEEPEST or room < 0 or self._visits > _SEARCHED_STEPS:
             raise _NoRoomError
-        nest: list[int | Cut] = []
+        blocking: list[int | Cut] = []
         cost, pending, small = 0.0, [(tree.root, room)], rule.small * room
         while pending:
             position, free = pending.pop()
@@ -207,16 +207,16 @@ class Search:
             if tree.peak[position] <= free or (
                 tree.bytes[position] + sum(inputs) <= free and max(inputs, default=0) <= small
             ):
-                nest.append(position)
+                blocking.append(position)
                 cost += _step_cost(tree.work[position], level.has_threads)
             else:
                 cut, first = self._loop(tree, position, small, free, rule, level)
-                nest.append(cut)
+                blocking.append(cut)
                 cost += cut.cost
             for child in first:
                 pending.append((child, free))
                 free -= tree.bytes[child]
-        return Found(cost, tuple(reversed(nest)))
+        return Found(cost, tuple(reversed(blocking)))
 
     def _loop(
         self, tree: _Tree, root: int, small: float, free: float, rule: Rule, level: _Level
@@ -319,19 +319,19 @@ def _extent(size: int, wanted: float, *, may_be_uneven: bool) -> int:
     return -(-size // count)
 
 
-def costliest_cuts(nest: Nest) -> list[tuple[int, int]]:
+def costliest_cuts(blocking: Blocking) -> list[tuple[int, int]]:
     """The label and the extent of the costliest loop, of the costliest one in that, and so on."""
     cuts = []
-    while loops := [part for part in nest if isinstance(part, Cut)]:
+    while loops := [part for part in blocking if isinstance(part, Cut)]:
         cut = max(loops, key=lambda each: each.cost)
         cuts.append((cut.label, cut.extent))
-        nest = cut.body
+        blocking = cut.body
     return cuts
 
 
-def step_tiles(nest: Nest, around: Tile) -> Iterator[tuple[int, Tile]]:
+def step_tiles(blocking: Blocking, around: Tile) -> Iterator[tuple[int, Tile]]:
     """Each step's position, with the extents of the labels whose loops go round it."""
-    for part in nest:
+    for part in blocking:
         if isinstance(part, Cut):
             yield from step_tiles(part.body, {**around, part.label: part.extent})
         else:

@@ -1,4 +1,4 @@
-"""A network's value on CPU as one call, in a nest of loops that fits a limit or stays in cache."""
+"""A network's value on CPU as one call, in nested loops that fit a limit or stay in cache."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from contract.execution.contraction import Contraction
 from contract.execution.sparse.contraction import SparseContraction
 from contract.execution.step_builder import Operands, Packed
 from contract.execution.tiles import footprint
-from contract.execution.tiles.nest.search import Found, Nest, Search, step_tiles
-from contract.execution.tiles.nest.writer import write
+from contract.execution.tiles.blocking.search import Blocking, Found, Search, step_tiles
+from contract.execution.tiles.blocking.writer import write
 from contract.execution.tiles.stages import Stage
 from contract.ir.program import Buffer, Program
 from contract.primitives.routine import ItemwiseRoutine, Shapes
@@ -35,9 +35,9 @@ _NEAR_CACHE_BYTES = 2 << 20
 _CACHE_PREMIUM = 1.25
 """The factor of extra work that is accepted to keep the temporaries in cache."""
 _HOPELESS_BYTES = 1 << 50
-"""No nest is sought for a network that needs more than this whole."""
+"""No blocking is sought for a network that needs more than this whole."""
 _ATTEMPTS, _LEAST_SHRINKING = 8, 0.95
-"""A nest whose program turns out too large is sought again, in at most this share of its room."""
+"""If a program turns out too large, the search runs again in at most this share of the room."""
 
 
 def suits(contraction: Contraction) -> bool:
@@ -52,8 +52,8 @@ def suits(contraction: Contraction) -> bool:
 
 
 @collector_paused()
-def in_nest(contraction: Contraction, limit: float) -> Nested | None:
-    """The nest to run, or None if the network needs none, or none is found."""
+def blocked_for(contraction: Contraction, limit: float) -> Blocked | None:
+    """The blocking to run, or None if the network needs none, or none is found."""
     whole = footprint.of_value(contraction, {})
     if whole <= min(limit, 2 * _CACHE_BYTES) or not suits(contraction):
         return None
@@ -70,34 +70,34 @@ def in_nest(contraction: Contraction, limit: float) -> Nested | None:
 
 def _fitted(
     contraction: Contraction, find: Callable[[float], list[Found]], room: float, limit: float
-) -> Nested | None:
+) -> Blocked | None:
     """The search knows nothing of gaps in the arena, nor of what a step's own stages hold."""
     for _ in range(_ATTEMPTS):
         needs = []
-        for _, nest in find(room):
-            # Rounding depends on the nest, so on every host that is chosen for two threads.
-            needs.append((nested := Nested(contraction, nest, 2)).bytes)
+        for _, blocking in find(room):
+            # Rounding depends on the blocking, so on every host that is chosen for two threads.
+            needs.append((blocked := Blocked(contraction, blocking, 2)).bytes)
             if needs[-1] <= limit:
-                return _with_more_threads(nested, limit)
+                return _with_more_threads(blocked, limit)
         if not needs:
             break
         room *= min(_LEAST_SHRINKING, limit / needs[0])
     return None
 
 
-def _with_more_threads(nested: Nested, limit: float) -> Nested:
+def _with_more_threads(blocked: Blocked, limit: float) -> Blocked:
     threads = THREADS
-    while threads > nested.threads:
-        if (wider := replace(nested, threads=threads)).bytes <= limit:
+    while threads > blocked.threads:
+        if (wider := replace(blocked, threads=threads)).bytes <= limit:
             return wider
         threads //= 2
-    return nested
+    return blocked
 
 
 @dataclass(frozen=True, eq=False)
-class Nested:
+class Blocked:
     contraction: Contraction
-    nest: Nest
+    blocking: Blocking
     threads: int
 
     def program(self, *, is_packed: bool) -> Program:
@@ -108,7 +108,7 @@ class Nested:
         return self._write(is_packed=True)
 
     def _write(self, *, is_packed: bool) -> Program:
-        return write(self.contraction, self.nest, self.threads, is_packed=is_packed)
+        return write(self.contraction, self.blocking, self.threads, is_packed=is_packed)
 
     @functools.cached_property
     def bytes(self) -> int:
@@ -118,7 +118,7 @@ class Nested:
     def stages(self) -> list[Stage]:
         """The steps in groups that have one tile, as a plan reports them."""
         groups = defaultdict(list)
-        for position, tile in sorted(step_tiles(self.nest, {})):
+        for position, tile in sorted(step_tiles(self.blocking, {})):
             groups[tuple(sorted(tile.items()))].append(position)
         return [
             Stage((), tuple(positions), sources, group, dict(tile), self.bytes)
@@ -139,25 +139,25 @@ class Nested:
 
 @dataclass(frozen=True, eq=False)
 class _Value(ItemwiseRoutine):
-    nested: Nested
+    blocked: Blocked
     is_packed: bool
     elsewhere: Callable[[Operands, Parts], Parts]
 
     shares_under_vmap = True
 
     def results(self, shapes: Shapes) -> list[Buffer]:
-        own = self.nested.contraction
+        own = self.blocked.contraction
         shape = max(x[0] for x in shapes), *own.shape(own.output)
         return [Buffer(shape, dtype) for dtype in own.algebra.dtypes]
 
     def plain(self, *arrays: jax.Array) -> Sequence[Any]:
-        own = self.nested.contraction
+        own = self.blocked.contraction
         parts = len(own.algebra.dtypes)
         end = parts * (1 if self.is_packed else len(own.inputs))
         each = [arrays[at : at + parts] for at in range(0, end, parts)]
         return self.elsewhere(Packed(each[0]) if self.is_packed else each, arrays[end:-parts])
 
     def cpu_call(self, shapes: Shapes) -> Call:
-        program = self.nested.program(is_packed=self.is_packed)
+        program = self.blocked.program(is_packed=self.is_packed)
         batch = over_items(program, [shape[0] for shape in shapes])
-        return call.for_program(batch, self.nested.contraction.target)
+        return call.for_program(batch, self.blocked.contraction.target)

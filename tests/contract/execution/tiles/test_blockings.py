@@ -1,4 +1,4 @@
-"""Networks in nests of loops: the values of a brute force, within the memory that was promised."""
+"""Networks in nested loops: the values of a brute force, within the memory that was promised."""
 
 import functools
 import itertools
@@ -9,8 +9,8 @@ import pytest
 
 import contract
 import semiring
-from contract.execution.tiles.nest import search
-from contract.execution.tiles.nest.value import Nested
+from contract.execution.tiles.blocking import search
+from contract.execution.tiles.blocking.value import Blocked
 from semiring import Semiring
 
 # Each semiring's mul, and its sum along some axes.
@@ -53,7 +53,7 @@ def bounded(tables, scopes, ring, output=(), share=6):
     plan = contract.plan(*arguments, semiring=ring, max_bytes=limit)
     assert plan.tile
     assert plan.peak_bytes <= limit
-    assert plan.schedule.tiling._nested
+    assert plan.schedule.tiling._blocked
     return plan
 
 
@@ -61,8 +61,8 @@ def temporaries(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
-def cuts(nest):
-    for part in nest:
+def cuts(blocking):
+    for part in blocking:
         if isinstance(part, search.Cut):
             yield from (part, *cuts(part.body))
 
@@ -95,10 +95,10 @@ def test_every_kind_of_loop(threads, monkeypatch):
         plan = contract.plan(*interleaved(tables, scopes, output), semiring="log")
         own, expected = plan.schedule.contraction, brute_force(tables, scopes, "log", output)
         every = (search.Search(own).find(plan.peak_bytes / share, rule) for rule in search._RULES)
-        for _, nest in set(filter(None, every)):
-            value = Nested(own, nest, threads).value([(x,) for x in tables], (), None)
+        for _, blocking in set(filter(None, every)):
+            value = Blocked(own, blocking, threads).value([(x,) for x in tables], (), None)
             np.testing.assert_allclose(value[0], expected, rtol=1e-5)
-            for cut in cuts(nest):
+            for cut in cuts(blocking):
                 is_kept = cut.label in own.steps[cut.position].kept
                 kinds.add("kept" if is_kept else "in turn" if cut.adds_in_turn else "afterwards")
                 kinds |= {"shared"} if cut.is_shared else set()

@@ -1,4 +1,4 @@
-"""Writes a nest as one program, whose loops run inside its call on CPU."""
+"""Writes a blocking as one program, whose loops run inside its call on CPU."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contract.backends.cpu.loops import add_loop
 from contract.execution.contraction import Contraction
 from contract.execution.step_builder import Packed, StepBuilder, Views
-from contract.execution.tiles.nest.search import Cut, Nest, step_tiles
+from contract.execution.tiles.blocking.search import Blocking, Cut, step_tiles
 from contract.ir.program import Fold, Labels, Program, ProgramBuilder, View
 from contract.ir.reducers.choice import reducer_for
 
@@ -15,19 +15,21 @@ _CAPTURED, _ZERO = -1, -2
 """The keys of the captured values and of the semiring's zero, among those of the other values."""
 
 
-def write(contraction: Contraction, nest: Nest, threads: int, *, is_packed: bool) -> Program:
+def write(
+    contraction: Contraction, blocking: Blocking, threads: int, *, is_packed: bool
+) -> Program:
     """The arguments are those of the contraction's own program, and then the parts of zero."""
     steps = StepBuilder(contraction, Packed(()) if is_packed else None, extra=[()])
     values = {**dict(enumerate(steps.values)), _CAPTURED: tuple(steps.captured)}
     values[_ZERO], arity = steps.extra[0], len(steps.builder.buffers)
     writer = _Writer(contraction, steps.builder, values, threads)
     result = writer.array(contraction.output)
-    writer.run(nest, result)
+    writer.run(blocking, result)
     return steps.builder.finish(arity, result)
 
 
 class _Writer:
-    """Writes the folds of one level of a nest, which up to `threads` threads may share."""
+    """Writes the folds of one level of a blocking, which up to `threads` threads may share."""
 
     def __init__(
         self,
@@ -42,11 +44,11 @@ class _Writer:
     def array(self, labels: Labels) -> Views:
         return tuple([self._builder.array(labels, x) for x in self._contraction.algebra.dtypes])
 
-    def run(self, nest: Nest, result: Views) -> None:
-        for number, part in enumerate(nest, 1):
+    def run(self, blocking: Blocking, result: Views) -> None:
+        for number, part in enumerate(blocking, 1):
             position = part.position if isinstance(part, Cut) else part
             step = self._contraction.steps[position]
-            own = result if number == len(nest) else self.array(step.kept)
+            own = result if number == len(blocking) else self.array(step.kept)
             if isinstance(part, Cut):
                 self._cut(part, own)
             else:
@@ -71,11 +73,11 @@ class _Writer:
             self._loop(cut, parts, block, lambda body, own: body.run(cut.body, own))
             self._fold([parts], result, (block,))
 
-    def _add(self, nest: Nest, total: Views) -> None:
-        """Add the nest's result to `total`. That is copied, since no fold works in place."""
+    def _add(self, blocking: Blocking, total: Views) -> None:
+        """Add the blocking's result to `total`. That is copied, since no fold works in place."""
         both = self.array((pair := self._builder.label(2), *total[0].labels))
         old, new = (tuple([_at(view, pair, index) for view in both]) for index in (0, 1))
-        self.run(nest, new)
+        self.run(blocking, new)
         self._fold([total], old)
         self._fold([both], total, (pair,))
 
