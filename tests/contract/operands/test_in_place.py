@@ -154,6 +154,20 @@ def test_log_by_exponentials(spoilt):
     check_gradients("log", "hwpq,pq->hw", operands)
 
 
+@slow
+def test_the_gradient_of_a_band_whose_vectors_overflow_the_cache():
+    n, offsets = 100_003, (-2, 0, 1)
+    x, diagonals = normal((3, n), (3, n))
+
+    def total(diagonals):
+        return contract.matmul(x, contract.banded(diagonals, offsets), semiring="log").sum()
+
+    padded = np.pad(np.float64(x), ((0, 0), (2, 2)), constant_values=-np.inf)
+    terms = np.stack([padded[:, 2 - k :][:, :n] + y for k, y in zip(offsets, diagonals)])
+    posteriors = np.exp(terms - np.logaddexp.reduce(terms))
+    np.testing.assert_allclose(jax.grad(total)(diagonals), posteriors.sum(1), atol=1e-5)
+
+
 @pytest.mark.default_backend
 @pytest.mark.parametrize(("rows", "pays"), [(1, False), (32, True)])
 def test_exponentials_are_only_for_entries_that_are_used_often(rows, pays):

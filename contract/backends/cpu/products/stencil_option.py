@@ -157,6 +157,10 @@ class _Problem:
         count = _even(along.visits, 1, max(1, min(_STRIP, axes.visits(tile.outer) // tasks)))
         length = min(count * along.step, along.extent)
         strips, above = (along._replace(step=length), *others), tuple(self.above)
+        shortcut = self.fold.reducer.shortcut if self._repays_a_scan(tile, tasks) else None
+        # A scan covers whole ranges of memory, which only strips in their order share.
+        if others and not shortcut and self._rereads(others[0]):
+            strips = others[0], strips[0], *others[1:]
         share, (terms, groups, leftovers) = -(-axes.visits(strips) // tasks), self._terms(tile)
         fields = [
             axes.visits(strips),
@@ -173,13 +177,18 @@ class _Problem:
         tables = [list(table) for index in self.indices for _, table in index.tables]
         words = cursor.encode(fields, (strips, above, terms, *tables))
 
-        shape, shortcut = self._shape(tile), self.fold.reducer.shortcut
+        shape = self._shape(tile)
         forms = [(self.reducer, shape)]
-        if shortcut and self._repays_a_scan(tile, tasks):
+        if shortcut:
             forms = [(traced(shortcut), shape), (self.reducer, shape._replace(group=1))]
         recipes = tuple(Recipe(stencil.build, form) for form in forms)
         name = f"stencil {tile.rows}x{tile.vectors * tile.lanes}"
         return Launch(name, recipes, -(-axes.visits(strips) // share), words)
+
+    def _rereads(self, axis: Axis) -> bool:
+        """True if every step along the axis reads the same input, which overflows the cache."""
+        ranges = (self._range(view) for view in self.absorbed if not axis.strides[view])
+        return any(last - first >= _STREAMED for first, last in ranges)
 
     def _repays_a_scan(self, tile: _Tile, tasks: int) -> bool:
         """True if the terms far outnumber the entries that the tasks would scan for a shortcut."""
