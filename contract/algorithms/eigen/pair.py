@@ -13,15 +13,30 @@ from contract.algorithms.eigen.matrices import Matrix
 from contract.algorithms.eigen.policies import best_cycle
 from contract.ir.reducers.selection import INDEX
 
+_SPARE_BITS = 5
+"""The search adds up a few sums over walks, each of whose terms is a difference of two weights."""
+
+
+def _scale(weights: Any, size: int) -> Any:
+    """1, or a power of two that keeps the search's sums from overflowing.
+
+    That is needed where the least float stands for a missing edge.
+    """
+    factor = weights.dtype.type(2.0 ** -(size.bit_length() + _SPARE_BITS))
+    is_huge = (abs(weights) > np.finfo(weights.dtype).max * factor) & (weights > -np.inf)
+    return jnp.where(is_huge.any(), factor, 1)
+
 
 def eigenpair(matrix: Matrix) -> tuple[Any, Any]:
     """Both are NaN if an entry is NaN or inf."""
-    fixed = matrix._replace(weights=lax.stop_gradient(matrix.weights))
+    scale = _scale(lax.stop_gradient(matrix.weights), matrix.size)
+    fixed = matrix._replace(weights=lax.stop_gradient(matrix.weights) * scale)
     peaks, policy = fixed.times(jnp.zeros(matrix.size, matrix.weights.dtype))
     is_spoilt = ~(peaks < np.inf).all()
     mean, cycle, reduced = best_cycle(fixed, policy, is_spoilt)
     has_cycle, is_on_cycle = mean > -np.inf, cycle >= 0
-    mean = jnp.where(has_cycle, mean, 0)
+    most = np.finfo(mean.dtype).max  # A mean of such weights may have rounded beyond it.
+    mean = jnp.where(has_cycle, jnp.clip(mean / scale, -most, most), 0)
 
     # This adds 0 to the mean, and gives it its derivative.
     weights = jnp.where(is_on_cycle, matrix.follow(cycle)[1], 0)

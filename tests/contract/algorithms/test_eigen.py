@@ -1,5 +1,7 @@
 """`eigen`, against Karp's method and the equation that defines it."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -69,6 +71,20 @@ def test_a_huge_edge_on_no_cycle_hides_no_better_cycle(is_sparse):
         value, vector = map(np.float64, eigen(given, semiring="max_plus"))
         np.testing.assert_allclose(value, karp(inner), rtol=0, atol=1e-5)
         np.testing.assert_allclose((a + vector).max(1), value + vector, rtol=0, atol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_weights_at_the_ends_of_the_range_do_not_overflow(is_sparse):
+    random, most = np.random.default_rng(0), np.finfo(np.float32).max
+    for huge in [[-most], [-3e38, -INF], [3e38, -INF]] * 20:
+        a = random.normal(size=(4, 4))
+        a = np.float32(np.where(random.random((4, 4)) < 0.7, random.choice(huge, (4, 4)), a))
+        cycles = (c for k in range(1, 5) for c in itertools.permutations(range(4), k))
+        expected = max(np.float64(a)[c, np.roll(c, 1)].mean() for c in cycles)
+        given = listed(a, -INF, padded=a.size) if is_sparse else a
+        found = eigen(given, semiring="max_plus")[0]
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
 @slow
