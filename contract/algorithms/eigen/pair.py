@@ -29,9 +29,10 @@ def _scale(weights: Any, size: int) -> Any:
 
 def eigenpair(matrix: Matrix) -> tuple[Any, Any]:
     """Both are NaN if an entry is NaN or inf."""
-    scale = _scale(lax.stop_gradient(matrix.weights), matrix.size)
-    fixed = matrix._replace(weights=lax.stop_gradient(matrix.weights) * scale)
-    peaks, policy = fixed.times(jnp.zeros(matrix.size, matrix.weights.dtype))
+    constants = lax.stop_gradient(matrix.weights)
+    scale = _scale(constants, matrix.size)
+    fixed = matrix._replace(weights=constants, scale=scale)
+    peaks, policy = fixed.unscaled_times(jnp.zeros(matrix.size, matrix.weights.dtype))
     is_spoilt = ~(peaks < np.inf).all()
     mean, cycle, reduced = best_cycle(fixed, policy, is_spoilt)
     has_cycle, is_on_cycle = mean > -np.inf, cycle >= 0

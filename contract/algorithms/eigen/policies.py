@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from contract.algorithms.closure.predecessors import along
-from contract.algorithms.eigen.matrices import Matrix
+from contract.algorithms.eigen.matrices import Matrix, flat
 from contract.ir.reducers.selection import INDEX
 
 _ROUNDINGS = 4
@@ -77,13 +77,8 @@ def _iterated(matrix: Matrix, policy: Any, is_skipped: Any) -> Cycle:
         # Until there is a cycle each edge gains 1, so that any cycle gains.
         has_cycle = mean > -np.inf
         shift = jnp.where(has_cycle, mean, -1)
-        potentials = _potentials(ends, roots, jnp.where(has_cycle, weights, _flat(weights)) - shift)
-        offers, choices = lax.cond(
-            has_cycle,
-            matrix.times,
-            lambda x: matrix._replace(weights=_flat(matrix.weights)).times(x),
-            potentials,
-        )
+        potentials = _potentials(ends, roots, jnp.where(has_cycle, weights, flat(weights)) - shift)
+        offers, choices = matrix.times(potentials, is_flat=~has_cycle)
         slack = _ROUNDINGS * eps * (abs(offers) + abs(shift) + potentials)
         moves = (offers - shift > potentials + slack) & (choices != policy)
         return (
@@ -99,10 +94,6 @@ def _iterated(matrix: Matrix, policy: Any, is_skipped: Any) -> Cycle:
     zeros = lax.full_like(policy, 0, matrix.weights.dtype)
     start = Cycle(zeros[0] - np.inf, lax.full_like(policy, -1), zeros)
     return lax.while_loop(goes_on, round_, (start, policy, ~is_skipped, np.int32(0)))[0]
-
-
-def _flat(weights: Any) -> Any:
-    return jnp.where(weights > -np.inf, 0, weights)
 
 
 def _cycles(ends: Any) -> tuple[Any, Any]:
