@@ -33,7 +33,7 @@ class Matrix(NamedTuple):
     pattern: Pattern | None
     target: Target
     scale: Any = 1
-    """A factor on the weights. It is applied as they are read, since a copy would be slow."""
+    """A factor on the weights. It is kept apart, so that `times` makes no copy where it is 1."""
 
     @property
     def size(self) -> int:

@@ -43,8 +43,8 @@ def best_cycle(matrix: Matrix, policy: Any, is_skipped: Any) -> tuple[Any, Any, 
     """
     mean, edges, potentials = _iterated(matrix, policy, is_skipped)
     has_cycle = mean > -np.inf
-    scale = jnp.where(edges >= 0, abs(matrix.follow(edges)[1]), 0).max()
-    is_coarse = has_cycle & (potentials.max() > _COARSE * scale)
+    heaviest = jnp.where(edges >= 0, abs(matrix.follow(edges)[1]), 0).max()
+    is_coarse = has_cycle & (potentials.max() > _COARSE * heaviest)
     shift = jnp.where(has_cycle, mean, 0)
 
     def refined() -> Cycle:
