@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from semiring.high_product import is_mulhi
+
 _COMMUTATIVE = {"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"}
 _MIRRORED = {"lt": "gt", "le": "ge"}
 CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
@@ -130,6 +132,8 @@ def _inline(program: Any, args: Sequence[Node]) -> Expression:
 
 def _apply(equation: Any, args: list[Node]) -> Sequence[Node]:
     name, params = equation.primitive.name, equation.params
+    if is_mulhi(equation):
+        name, params = "mulhi", {}
     if name in CALLS or name in CUSTOM_CALLS:
         results = _inline(callee(equation), args)
         if name in CALLS:

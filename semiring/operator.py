@@ -57,6 +57,8 @@ def home_of(function: Any) -> str | None:
 
 def is_fixed(function: Any) -> bool:
     """True for the functions of JAX and of this package, which read no variable of a user's."""
+    if function is jax.lax.mulhi:  # It must be replayed, to take the form that runs on a mesh.
+        return False
     is_ours = inspect.isfunction(function) and function.__globals__.get("__package__") == "semiring"
     return is_ours or home_of(function) is not None
 

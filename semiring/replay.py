@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal, Var
 
 from semiring.expression import CALLS, CUSTOM_CALLS, LAYOUTS, callee
+from semiring.high_product import is_mulhi, semiring_mulhi
 
 
 def vary_alike(arrays: Sequence[Any]) -> list[Any]:
@@ -53,6 +54,8 @@ def _apply(jaxpr: Any, equation: Any, args: list[Any]) -> Sequence[Any]:
     primitive = equation.primitive
     if primitive.name in LAYOUTS:
         return args
+    if is_mulhi(equation):
+        return [semiring_mulhi(*args)]
     if primitive.name in CALLS:
         return _closed(callee(equation), args)
     if primitive.name in CUSTOM_CALLS:

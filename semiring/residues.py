@@ -9,10 +9,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from semiring.definition import Semiring, made_by
 from semiring.elements import scalar
+from semiring.high_product import semiring_mulhi
 
 _WORD = 1 << 32
 
@@ -63,8 +63,8 @@ def _operators(modulus: Any, high: Any, low: Any) -> tuple[Callable[..., Any], C
         # Shoup's product. `ratio` is b * 2**32 / p less at most 1.5, and a is below 2**31, so
         # the quotient is short by less than 2. A kernel computes `ratio` once, while packing.
         a, b = jnp.broadcast_arrays(jnp.uint32(a), jnp.uint32(b))
-        ratio = b * high + lax.mulhi(b, jnp.full_like(b, low))
-        return reduced(a * b - lax.mulhi(a, ratio) * modulus)
+        ratio = b * high + semiring_mulhi(b, jnp.full_like(b, low))
+        return reduced(a * b - semiring_mulhi(a, ratio) * modulus)
 
     return add, mul
 

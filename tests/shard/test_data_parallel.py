@@ -20,6 +20,8 @@ from meshing import (
 )
 
 import contract
+import semiring
+import shard
 
 pytestmark = pytest.mark.cpu_only
 
@@ -140,3 +142,24 @@ def test_a_tiny_sum_along_a_cut_label(name):
     x[5, 1] = np.nan
     found = contract.einsum("ij->j", put(x, mesh_of(4), "x"), semiring=name)
     np.testing.assert_allclose(found, reference.einsum(name, "ij->j", x), rtol=1e-6)
+
+
+@pytest.mark.default_backend
+@pytest.mark.parametrize("kinds", ["auto", pytest.param("explicit", marks=pytest.mark.slow)])
+def test_a_tiny_product_of_residues(kinds):
+    p, mesh = 2**31 - 1, mesh_of(4, kinds=kinds)
+    x, ring = np.random.default_rng(0).integers(0, p, (4, 4), np.int32), semiring.modular(p)
+    expected = (x.astype(object) @ x.astype(object) % p).tolist()
+    assert contract.matmul(put(x, mesh, "x"), x, semiring=ring).tolist() == expected
+    cut = {"mesh": mesh, "partition": {"j": "x"}}
+    assert shard.einsum("ij,jk->ik", x, x, semiring=ring, **cut).tolist() == expected
+
+
+@pytest.mark.default_backend
+@pytest.mark.parametrize("function", [jax.lax.mulhi, lambda a, b: jax.lax.mulhi(b, a)])
+def test_a_users_high_product(function):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 4), np.int32)
+    a, b = (put(row, mesh_of(4), "x") for row in x)
+    found = contract.map_reduce("i,j->i", a, b, map=function, reduce=jnp.add, identity=0)
+    expected = (np.outer(*x.astype(np.int64)) >> 32).sum(1).astype(np.int32)
+    np.testing.assert_array_equal(found, expected)
