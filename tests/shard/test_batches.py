@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from meshing import collectives, compiled, lies, mesh_of, put
+import reference
+from meshing import collective_names, collectives, compiled, lies, mesh_of, operands_for, put
 
 import contract
 import semiring
@@ -258,6 +259,42 @@ def test_marginals_and_best_terms_of_a_cut_batch(is_sparse):
     assert all(size % BATCH for _, size in collectives(program))  # Only shared marginals travel.
     close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
     jax.tree.map(close, program(put(x, mesh, "x")), answers(x))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "dtype", "devices", "kinds"),
+    [
+        ("log", "float32", 8, "auto"),
+        ("max_plus", "float32", 6, "explicit"),
+        ("min_plus", "int32", 3, "auto"),
+    ],
+)
+def test_the_marginals_of_shared_weights_are_added_without_a_gather(name, dtype, devices, kinds):
+    mesh = mesh_of(devices, kinds=kinds)
+    x, w = operands_for(name, "bi,ij->b", {"b": BATCH, "i": 20, "j": 30}, dtype=dtype, special=0.01)
+
+    def shared(x):
+        return contract.marginals("bi,ij->b", x, w, semiring=name)[1]
+
+    program = compiled(shared, put(x, mesh, "x"))
+    assert "all-gather" not in collective_names(program)
+    assert max(size for _, size in collectives(program)) == w.size
+    expected = reference.marginals(name, "bi,ij->b", x, w)[1]
+    found = reference.real(name, program(put(x, mesh, "x")))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("name", ["log", "max_plus"])
+def test_the_gradient_of_shared_marginals_with_ties_and_an_empty_portion(name):
+    mesh, random = mesh_of(6), np.random.default_rng(4)
+    x = random.integers(0, 3, (BATCH, K)).astype(np.float32)
+    x[:4], w = -np.inf, random.standard_normal((K, K), np.float32)
+    gradient = jax.grad(lambda x: contract.marginals("bi,ij->b", x, w, semiring=name)[1].sum())
+    shares = np.exp(x) if name == "log" else np.arange(BATCH)[:, None] == x.argmax(0)
+    found = jax.jit(gradient)(put(x, mesh, "x"))
+    np.testing.assert_allclose(found, K * shares / shares.sum(0), rtol=1e-5)
 
 
 @slow

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from contract.execution.contraction import Contraction
+from contract.execution.operations import Operations
 from contract.execution.step_builder import Operands
 from contract.execution.sweeps.decode import ranks
 from contract.execution.sweeps.marginals import Targets
@@ -119,8 +121,28 @@ def marginals(
         return sweep(contraction, operands, captured, of)
     found = batch.map(lambda block, own, _: sweep(block, own, captured, of), operands)
     axes: Sequence[Any] = of or list(map(contraction.stored_labels, range(len(found))))
-    add_up = contraction.operations(captured).sum
+    operations = contraction.operations(captured)
     return [
-        batch.joined(parts, labels) if batch.label in labels else add_up(parts)
+        batch.joined(parts, labels) if batch.label in labels else _total(operations, parts)
         for parts, labels in zip(found, axes)
     ]
+
+
+def _total(operations: Operations, stacked: Parts) -> Parts:
+    """The sum over portions, for which a device holds two of them at a time.
+
+    XLA has no all-reduce for our operators, and would gather every portion for a single fold. So
+    each portion adds the one that lies 1, 2, 4, ... places on, which leaves the sum in the first.
+    """
+    count, *shape = stacked[0].shape
+    if operations.algebra.is_plus_times or 0 in shape:
+        return operations.sum(stacked)
+    sums = tuple(x.reshape(count, -1) for x in stacked)
+    for distance in (2**k for k in range((count - 1).bit_length())):
+        shift = (-distance, distance, 0), (0, 0, 0)
+        pairs = tuple(
+            jnp.stack([x, lax.pad(x, jnp.asarray(zero, x.dtype), shift)], 1)
+            for x, zero in zip(sums, operations.algebra.zero)
+        )
+        sums = operations.contract([(pairs, (0, 1, 2))], (0, 2))
+    return tuple(x[0].reshape(shape) for x in sums)
