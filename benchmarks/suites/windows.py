@@ -78,6 +78,37 @@ def layer(ring: str, channels: int = 16) -> Iterator[Case]:
         )
 
 
+def ordinary_layer(dtype: str, grid: tuple[int, ...], groups: int, channels: int) -> Iterator[Case]:
+    """A plus-times layer with windows of 3 along each axis of the grid, on a batch of 6."""
+    rank, window = len(grid), (3,) * len(grid)
+    at, within = "ijk"[:rank], "pqr"[:rank]
+    shapes = (6, *grid, groups, channels), (*window, channels, groups, channels)
+
+    def ours(x: Any, w: Any) -> Any:
+        patches = windows(x, 3, tuple(range(1, rank + 1)), padding="same")
+        return einsum(f"b{at}gc{within},{within}cgo->b{at}go", patches, w)
+
+    def theirs(x: Any, w: Any) -> Any:
+        return lax.conv_general_dilated(
+            lax.collapse(x, -2),
+            lax.collapse(w, -2),
+            (1,) * rank,
+            "SAME",
+            dimension_numbers=(f"N{at}C", f"{at}IO", f"N{at}C"),
+            feature_group_count=groups,
+        ).reshape(x.shape)
+
+    with jax.enable_x64(dtype == "float64"):
+        x, w = (array.astype(dtype) for array in _normal(*shapes))
+        for way, transform in ("forward", jax.jit), ("with gradients", _with_gradients):
+            yield Case(
+                f"ordinary layer, {dtype}, grid {grid}, {groups} x {channels} channels, {way}",
+                partial(transform(ours), x, w),
+                {"XLA's convolution": partial(transform(theirs), x, w)},
+                _close,
+            )
+
+
 def convolution(n: int) -> Iterator[Case]:
     try:
         import numba
@@ -152,6 +183,9 @@ def cases() -> Iterator[Case]:
         yield dilation(size, *shape)
     for ring in "max_plus", "log", "plus_times":
         yield from layer(ring)
+    for dtype in "float32", "float64":
+        for form in ((75, 50), 1, 20), ((33, 33), 4, 36), ((11, 13, 17), 1, 40), ((2500,), 1, 40):
+            yield from ordinary_layer(dtype, *form)
     yield from convolution(8192)
     yield matching(8, 512)
     yield matching(16, 1024)

@@ -57,9 +57,6 @@ Region = Mapping[int, BlockRange]
 
 _MOST_DOTS = 32
 """The most steps that run as XLA dots, since XLA takes some 10 ms to compile each."""
-_FEW_CHANNELS = 8
-"""With fewer input or output channels to a group, a CPU kernel beats XLA's convolution in the
-`windows` benchmarks."""
 _PACK_FROM, _PACK_BELOW = 12, 1 << 13
 """Operands are packed from this many up, if their mean size is at most this many entries."""
 
@@ -298,7 +295,7 @@ class Contraction:
         found = Convolution.of(layout, step.inputs[1 - at], step.kept, self.sizes)
         has_kernels = self.target.platform == "cpu" and self.target.kernels is not Kernels.NONE
         if found and has_kernels and self.algebra.dtypes[0].kind == "f":
-            return found if min(map(self.extent, found.channels[1:])) >= _FEW_CHANNELS else None
+            return found if found.beats_cpu_kernels(self.algebra.dtypes[0]) else None
         return found
 
     def _alone(self, step: Step) -> Contraction:

@@ -7,10 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 
 from contract.ir.layout import Layout
 from contract.ir.program import Labels
+
+_MANY_CHANNELS = 32
+"""With fewer input or output channels, a CPU kernel usually beats XLA's convolution."""
 
 
 class _Slide(NamedTuple):
@@ -75,6 +79,17 @@ class Convolution(NamedTuple):
             tuple(k for k in shared if k not in self.kept),
             tuple(k for k in self.weights if k in self.kept and k not in shared),
         )
+
+    def beats_cpu_kernels(self, dtype: np.dtype) -> bool:
+        """True where XLA has a tuned routine on CPU, for the gradients too.
+
+        Elsewhere it can take over ten times as long as a kernel, as the `windows` benchmarks show.
+        """
+        groups, *widths = (math.prod(self.sizes[k] for k in own) for own in self.channels)
+        if groups > 1 or min(widths) < _MANY_CHANNELS:
+            return False
+        strides = [slide.stride for slide in self.slides]
+        return strides == [1, 1] if dtype == np.float64 else len(strides) <= 2
 
     def __call__(self, x: Any, weights: Any, precision: Any) -> jax.Array:
         """The result, with the axes `kept`."""

@@ -178,17 +178,55 @@ def test_exponentials_are_only_for_entries_that_are_used_often(rows, pays):
 
 @slow
 @pytest.mark.parametrize("corner", [1.0, np.inf])
-def test_plus_times_is_a_convolution(corner):
+@pytest.mark.parametrize("backend", ["plain", "kernels"])
+def test_a_grouped_layer_in_plus_times(corner, backend):
     x, w = normal((2, 2, 8, 11), (9, 3, 8, 2))
     x, w[0, 0, 0, 0] = abs(x), corner
     operands = structured.windows(x, (3,), (3,), (2,), (2,), ((3, 1),)), structured.dense(w)
     equation = "bgcip,opcg->obig"
-    assert contract.plan(equation, *given(operands)).steps[0].kernel == "XLA convolution"
-    assert_close(
-        einsum(equation, *given(operands)), Terms("plus_times", equation, operands).value()
-    )
-    if corner == 1:
-        check_gradients("plus_times", equation, operands)
+    with contract.backend(backend):
+        plan = contract.plan(equation, *given(operands))
+        assert (plan.steps[0].kernel == "XLA convolution") == (backend == "plain")
+        assert_close(plan(*given(operands)), Terms("plus_times", equation, operands).value())
+        if corner == 1:
+            check_gradients("plus_times", equation, operands)
+
+
+@slow
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("corner", [1.0, np.inf])
+def test_a_wide_layer_is_a_convolution_beside_the_kernels(corner):
+    x, w = normal((5, 32), (3, 32, 32))
+    x, w[0, 0, 0] = abs(x), corner
+    operands = structured.windows(x, (3,), (0,), (1,), (1,), ((1, 1),)), structured.dense(w)
+    plan = contract.plan("icp,pco->io", *given(operands))
+    assert plan.steps[0].kernel == "XLA convolution"
+    assert_close(plan(*given(operands)), Terms("plus_times", "icp,pco->io", operands).value())
+
+
+@pytest.mark.cpu_only
+@pytest.mark.default_backend
+@pytest.mark.parametrize(
+    ("dtype", "axes", "stride", "groups", "channels", "is_xla"),
+    [
+        ("float32", 2, 2, 1, 32, True),
+        ("float32", 2, 1, 1, 16, False),
+        ("float32", 2, 1, 3, 64, False),
+        ("float32", 3, 1, 1, 64, False),
+        ("float64", 2, 1, 1, 64, True),
+        ("float64", 2, 2, 1, 64, False),
+        ("float64", 1, 1, 1, 64, False),
+    ],
+)
+def test_a_kernel_takes_the_layers_that_xla_runs_slowly(
+    x64, dtype, axes, stride, groups, channels, is_xla
+):
+    x = jax.ShapeDtypeStruct((*[20] * axes, groups, channels), dtype)
+    w = jax.ShapeDtypeStruct((*[3] * axes, groups, channels, channels), dtype)
+    patches = contract.windows(x, 3, tuple(range(axes)), stride=stride)
+    at, within = "ijk"[:axes], "pqr"[:axes]
+    plan = contract.plan(f"{at}gc{within},{within}gco->{at}go", patches, w)
+    assert (plan.steps[0].kernel == "XLA convolution") == is_xla
 
 
 @slow
@@ -196,7 +234,8 @@ def test_plus_times_is_a_convolution(corner):
 def test_blocks_of_a_convolution_that_lie_in_the_padding(tile):
     x, w = normal((2, 9, 8), (3, 8, 8))
     operands = structured.windows(x, (3,), (1,), (1,), (1,), ((5, 7),)), structured.dense(w)
-    check_gradients("plus_times", "bicp,pco->bio", operands, tile=tile)
+    with contract.backend("plain"):
+        check_gradients("plus_times", "bicp,pco->bio", operands, tile=tile)
 
 
 def test_marginals_ignore_entries_that_no_term_uses():
