@@ -120,8 +120,12 @@ def fold_onto(
     results = builder.fold(reducer, terms.inputs, kept, terms.summed)
     if len(kept) == len(axes):
         return results
-    padded, shape = tuple(map(builder.extent, axes)), tuple(x.size for x in target.axes)
-    return tuple(_cropped(builder, view, padded, shape) for view in results)
+    # An axis that has one label keeps it, so that a batch that is cut across devices stays cut.
+    cropped = tuple(
+        own[0] if len(own) == 1 else builder.label(x.size) for own, x in zip(axes, target.axes)
+    )
+    padded = tuple(map(builder.extent, axes))
+    return tuple(_cropped(builder, view, padded, cropped) for view in results)
 
 
 def _along(builder: ProgramBuilder, terms: Terms, axis: Coordinate) -> tuple[Terms, Labels]:
@@ -171,14 +175,11 @@ def _by_phases(
     return terms.substituted(indices, sizes), (block, phase)
 
 
-def _cropped(
-    builder: ProgramBuilder, view: View, padded: tuple[int, ...], shape: tuple[int, ...]
-) -> View:
-    """The first `shape` entries of a new result, whose buffer is given the shape `padded`."""
+def _cropped(builder: ProgramBuilder, view: View, padded: tuple[int, ...], labels: Labels) -> View:
+    """The entries that `labels` reach in a new result, whose buffer is given the shape `padded`."""
     builder.buffers[view.buffer] = Buffer(padded, view.dtype)
-    labels = tuple(map(builder.label, shape))
     view = View(view.buffer, view.dtype, labels, row_major(padded))
-    if padded == shape:
+    if padded == builder.shape(labels):
         return view
     source = view.through(tuple(map(Coordinate, map(Index.of, labels), padded, view.strides)))
     reducer = Formula(copy, (view.dtype,), view.dtype, is_linear=True)

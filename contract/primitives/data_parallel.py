@@ -191,11 +191,21 @@ def _in_portions(
     def narrowed(view: View) -> View:
         if view.buffer not in axes:
             return view
-        if view.coordinates:
-            first, *others = view.coordinates
-            return view._replace(coordinates=(first._replace(size=size), *others))
         own = view.stride_of[label]
-        return view._replace(strides=tuple(s // count if s > own else s for s in view.strides))
+
+        def shortened(stride: int) -> int:
+            return stride // count if stride > own else stride
+
+        if not view.coordinates:
+            return view._replace(strides=tuple(map(shortened, view.strides)))
+        return view.through(
+            tuple(
+                x._replace(
+                    size=size if label in x.index.labels else x.size, pitch=shortened(x.pitch)
+                )
+                for x in view.coordinates
+            )
+        )
 
     portion = replace(
         program,
@@ -222,18 +232,27 @@ def _in_portions(
 
 def _axes(program: Program) -> dict[int, int]:
     """The parallel label's axis in each buffer that has it. Empty unless it is a whole axis."""
-    axes, label = {}, program.parallel
+    axes = {}
     for fold in program.folds:
         for view in (*fold.inputs, *fold.outputs):
-            if view.coordinates and label in view.labels:
-                first, *others = view.coordinates
-                is_leading = first.whole_label(program.sizes) == label
-                if not is_leading or any(label in x.index.labels for x in others):
-                    return {}
-            if label in view.labels:
-                shape, axis = program.buffers[view.buffer].shape, view.labels.index(label)
-                leading = program.shape(view.labels[: axis + 1]), view.strides[: axis + 1]
-                if leading != (shape[: axis + 1], row_major(shape)[: axis + 1]):
+            if program.parallel in view.labels:
+                if (axis := _axis(program, view)) is None:
                     return {}
                 axes[view.buffer] = axis
     return axes
+
+
+def _axis(program: Program, view: View) -> int | None:
+    """The axis of the view's buffer that the parallel label alone runs over, if there is one."""
+    label, coordinates = program.parallel, view.coordinates_in(program.sizes)
+    own, *others = (x for x in coordinates if label in x.index.labels)
+    if others or own.whole_label(program.sizes) != label:
+        return None
+    # The view may divide the axes in front in its own way, as long as it covers them in order.
+    leading = [x for x in coordinates[: coordinates.index(own) + 1] if x.pitch]
+    sizes, shape = tuple(x.size for x in leading), program.buffers[view.buffer].shape
+    is_dense = [x.pitch for x in leading] == [own.pitch * step for step in row_major(sizes)]
+    if not is_dense or math.prod(sizes) * own.pitch != math.prod(shape):
+        return None
+    axes = list(zip(shape, row_major(shape)))
+    return axes.index((own.size, own.pitch)) if (own.size, own.pitch) in axes else None

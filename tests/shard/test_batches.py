@@ -168,6 +168,30 @@ def test_nor_does_the_plain_lowering(name):
         check(JOBS[name], "max_plus", mesh_of(4))
 
 
+LAYOUTS = {
+    "uneven stride": Job(
+        lambda r, x, w: einsum("bip,p->bi", windows(x, 3, 1, stride=3), w, semiring=r), (11,), (3,)
+    ),
+    "time first": Job(
+        lambda r, x, w: einsum("ibp,p->bi", windows(x.T, 3, 0, stride=2), w, semiring=r),
+        (11,),
+        (3,),
+    ),
+    "band times columns": Job(
+        lambda r, x, w: einsum("ij,jb->bi", banded(w, (0, 1)), x.T, semiring=r), (K,), (2, K)
+    ),
+    "batch last in a step": Job(
+        lambda r, x, w: einsum("bic,io,bic->bo", x, w, x, semiring=r), (14, 2), (14, 3)
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_nor_does_any_layout_of_the_batch(name, lowering):
+    check(LAYOUTS[name], "log" if lowering == "plain" else "max_plus", mesh_of(4))
+
+
 @slow
 def test_nor_does_a_tempered_semiring():
     check(JOBS["chain"], SOFT, mesh_of(4, kinds="explicit"))

@@ -67,8 +67,9 @@ def _fold(
     if pairs and pairing.pays(program, fold):
         arrays = [*arrays[:-2], *pairing.through_words(*arrays[-2:])]
     # Labels that the same inputs have become one axis, which keeps the rank low.
+    # XLA can leave a label cut across devices only if it is the first of its axis.
     by_holders: dict[tuple[bool, ...], Labels] = {}
-    for label in fold.kept:
+    for label in sorted(fold.kept, key=lambda k: not (is_cut and k == program.parallel)):
         holders = tuple(label in view.labels for view in fold.inputs)
         by_holders[holders] = (*by_holders.get(holders, ()), label)
     groups = list(by_holders.values())

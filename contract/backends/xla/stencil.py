@@ -123,11 +123,12 @@ def _gathered(program: Program, fold: Fold, axes: Coordinates, array: Any, index
     values = _values(program, fold, index)
     places = tuple(jnp.clip(x.index.at(values), 0, x.size - 1) for x in axes)
     read = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-    batch, others = (
-        axes[0].whole_label(program.sizes),
-        [k for x in axes[1:] for k in x.index.labels],
-    )
-    if batch != program.parallel or batch not in fold.kept or batch in others or not others:
+    batch = program.parallel
+    own = [i for i, x in enumerate(axes) if batch in x.index.labels]
+    is_whole = len(own) == 1 and axes[own[0]].whole_label(program.sizes) == batch
+    if not is_whole or batch not in fold.kept or sum(bool(x.index.labels) for x in axes) < 2:
         return array.at[places].get(**read)
     # XLA can leave a batch cut across devices if it is sliced, but not if it is indexed.
-    return array.at[:, *places[1:]].get(**read).swapaxes(0, 2 + fold.kept.index(batch))[0]
+    others = (place for i, place in enumerate(places) if i not in own)
+    entries = jnp.moveaxis(array, own[0], 0).at[:, *others].get(**read)
+    return entries.swapaxes(0, 2 + fold.kept.index(batch))[0]
