@@ -183,6 +183,12 @@ LAYOUTS = {
     "batch last in a step": Job(
         lambda r, x, w: einsum("bic,io,bic->bo", x, w, x, semiring=r), (14, 2), (14, 3)
     ),
+    "graph times features, batch last": Job(
+        lambda r, x, w: einsum("ij,jfb->bif", graph(w), x.T, semiring=r), (3, K), (20,)
+    ),
+    "graph after a sum": Job(
+        lambda r, x, w: einsum("cbi,ik->bk", x.swapaxes(0, 1), graph(w), semiring=r), (3, K), (20,)
+    ),
 }
 
 

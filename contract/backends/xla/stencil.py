@@ -122,7 +122,7 @@ def _aligned(program: Program, fold: Fold, view: View, array: Any) -> Aligned:
 def _gathered(program: Program, fold: Fold, axes: Coordinates, array: Any, index: Any) -> Any:
     values = _values(program, fold, index)
     places = tuple(jnp.clip(x.index.at(values), 0, x.size - 1) for x in axes)
-    read = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    read: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
     batch = program.parallel
     own = [i for i, x in enumerate(axes) if batch in x.index.labels]
     is_whole = len(own) == 1 and axes[own[0]].whole_label(program.sizes) == batch

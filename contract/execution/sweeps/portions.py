@@ -1,7 +1,7 @@
 """Sweeps over a batch that is cut across devices, which run on each portion of it apart.
 
 A sweep reads flat arrays, or sums over the batch, and for either XLA would gather it. Each function
-here takes a sweep, and then that sweep's own arguments.
+here but `value` takes a sweep, and then that sweep's own arguments.
 """
 
 from __future__ import annotations
@@ -82,6 +82,18 @@ class _Batch(NamedTuple):
             return joined(x, axis, tuple(shape))
 
         return jax.tree.map(whole, stacked)
+
+
+def value(contraction: Contraction, operands: Operands, captured: Parts) -> Parts:
+    """Steps over edges do not track the batch, so it stays cut only as their one dense label."""
+    sparse = contraction.costly_cuts
+    is_mixed = sparse and (
+        len(contraction.steps) > 1 or len(set().union(*contraction.inputs) - sparse) > 1
+    )
+    if not (batch := _Batch.of(contraction, operands) if is_mixed else None):
+        return contraction.value(operands, captured)
+    found = batch.map(lambda block, own, _: block.value(own, captured), operands)
+    return batch.joined(found, contraction.output)
 
 
 def decode(sweep: _Sweep, contraction: Contraction, operands: Operands, captured: Parts) -> Any:

@@ -63,8 +63,7 @@ def value_in_blocks(
     tile, groups = nested(contraction, tile)
 
     def leaf(block: Contraction, own: Operands, starts: Starts) -> Parts:
-        rest, values = _after_groups(block, groups, own, captured)
-        return rest.value(values, captured)
+        return portions.value(*_after_groups(block, groups, own, captured), captured)
 
     if not tile:
         return leaf(contraction, operands, {})
