@@ -85,10 +85,13 @@ class _Batch(NamedTuple):
 
 
 def value(contraction: Contraction, operands: Operands, captured: Parts) -> Parts:
-    """Steps over edges do not track the batch, so it stays cut only as their one dense label."""
-    sparse = contraction.costly_cuts
-    is_mixed = sparse and (
-        len(contraction.steps) > 1 or len(set().union(*contraction.inputs) - sparse) > 1
+    """The contraction's value. Only one with a sparse operand may need portions.
+
+    Its steps do not know which label is the batch, so they could join it to another or cut another.
+    """
+    ends = contraction.costly_cuts
+    is_mixed = ends and (
+        len(contraction.steps) > 1 or len(set().union(*contraction.inputs) - ends) > 1
     )
     if not (batch := _Batch.of(contraction, operands) if is_mixed else None):
         return contraction.value(operands, captured)
